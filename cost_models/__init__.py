@@ -1,0 +1,1 @@
+"""Clusters, and the time that kernels and collectives take on them."""
