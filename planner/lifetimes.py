@@ -1,0 +1,43 @@
+"""When each value can be freed. The memory estimate and the runtime both follow this."""
+
+from dataclasses import dataclass
+
+from planner.program import Accumulate, Program, Stage, reads, writes
+
+
+@dataclass(frozen=True)
+class Lifetimes:
+    lasting: frozenset[int]
+    """Values that all of a stage's micro-batches share: ports without a batch dim, totals, and results of `first` steps."""
+    freed: tuple[tuple[int, ...], ...]
+    """For each step, forward then backward, the values that nothing reads after it.
+
+    A lasting value among them goes only in the last micro-batch, and one that an overlapped move reads goes when the
+    move ends. Parameters, buffers and what leaves through a port are never listed.
+    """
+
+
+def lifetimes(program: Program) -> list[Lifetimes]:
+    """One entry per stage."""
+    state = (*program.parameters, *program.buffers)
+    ports = (*program.inputs, *state, *program.outputs)
+    kept = {port.value for port in (*state, *program.outputs)}
+    kept |= {value for port in ports for value in (port.gradient, port.update) if value is not None}
+    kept |= (shared := {port.value for port in (*program.inputs, *state) if port.batch_dim is None})
+    return [_of_stage(stage, kept, shared) for stage in program.stages]
+
+
+def _of_stage(stage: Stage, kept: set[int], shared: set[int]) -> Lifetimes:
+    steps = (*stage.forward, *stage.backward)
+    lasting = set(shared)
+    last_use: dict[int, int] = {}
+    for position, step in enumerate(steps):
+        written = writes(step)
+        last_use.update(dict.fromkeys(reads(step) + written, position))
+        if step.when == "first" or isinstance(step, Accumulate):
+            lasting.update(written)
+    freed: list[tuple[int, ...]] = [()] * len(steps)
+    for value, position in last_use.items():
+        if value not in kept:
+            freed[position] += (value,)
+    return Lifetimes(frozenset(lasting), tuple(freed))

@@ -1,0 +1,110 @@
+"""The one request schema, for HTTP, files and Python."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+
+from cost_models import Cluster
+from planner.graph.schema import Graph, Name, to_json_numbers
+from planner.schema import Schema
+from planner.tensors import spell_dtype
+
+MAX_MESH_AXES = 4
+Degree = Annotated[int, Field(ge=1, le=1 << 20)]
+
+
+class ModelSpec(Schema):
+    """A Hugging Face model with its usual loss."""
+
+    hf_config: dict[str, JsonValue] | None = None
+    name: Name | None = Field(None, description="A folder or a hub name. It is read where the request is written.")
+    batch: Annotated[int, Field(ge=1, le=1 << 24)] = Field(description="The global batch of one optimizer step.")
+    seq: Annotated[int, Field(ge=1, le=1 << 26)] | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.hf_config is None) == (self.name is None):
+            raise ValueError("give either `hf_config` or `name`.")
+        return self
+
+
+class Recipe(Schema):
+    """A hand-written layout. If any degree is given, the others are 1. Other keys that are not given are searched."""
+
+    dp: Degree | None = None
+    fsdp: Degree | None = None
+    tp: Degree | None = None
+    pp: Degree | None = None
+    cp: Degree | None = None
+    ep: Degree | None = None
+    zero: Literal[0, 1, 2, 3] | None = None
+    sequence_parallel: bool | None = None
+    micro_batch: Degree | None = Field(None, description="Samples per data-parallel replica and micro-batch.")
+    virtual_stages: Annotated[int, Field(ge=1, le=256)] | None = None
+    recompute: Literal["none", "selective", "full"] | None = None
+
+    @property
+    def has_degrees(self) -> bool:
+        return any((self.dp, self.fsdp, self.tp, self.pp, self.cp, self.ep))
+
+
+class Training(Schema):
+    precision: Annotated[Literal["graph", "bfloat16", "float16"], BeforeValidator(spell_dtype)] = Field(
+        "graph", description="A 16-bit type runs float32 matmuls, attention and convolutions in that type."
+    )
+    master_weights: bool = Field(True, description="The optimizer updates float32 copies of 16-bit weights.")
+    gradient_reduction: Literal["float32", "compute"] = Field(
+        "compute",
+        description="The dtype in which gradients of 16-bit weights travel. They accumulate as the masters do.",
+    )
+    optimizer: Literal["adamw", "sgd", "sgd_momentum"] = "adamw"
+    attention: Literal["fused", "unfused"] = "fused"
+    compile: bool = Field(False, description="Each fusion group runs, and is priced, as one kernel.")
+    overlap: bool = Field(True, description="Parameter gathers and gradient reductions run beside computation.")
+
+
+class Request(Schema):
+    graph: Graph | None = None
+    model: ModelSpec | None = None
+    cluster: Cluster
+    mode: Literal["train", "infer"] = "train"
+    strategies: dict[Name, JsonValue] = Field(default_factory=dict, description="Pins, by name or glob.")
+    mesh: Annotated[tuple[Degree, ...], Field(min_length=1, max_length=MAX_MESH_AXES)] | None = None
+    recipe: Recipe = Recipe()
+    training: Training = Training()
+    time_limit_s: Annotated[float, Field(gt=0)] | None = None
+
+    @field_validator("cluster", mode="before")
+    @classmethod
+    def _parse_cluster(cls, cluster: Any) -> Any:
+        return Cluster.parse(cluster) if isinstance(cluster, str) else cluster
+
+    @field_validator("strategies", mode="before")
+    @classmethod
+    def _tuples_are_lists(cls, strategies: Any) -> Any:
+        return to_json_numbers(strategies)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        devices, recipe = self.cluster.device_count, self.recipe
+        if (self.graph is None) == (self.model is None):
+            raise ValueError("give either `graph` or `model`.")
+        if self.mesh and math.prod(self.mesh) != devices:
+            raise ValueError(
+                f"mesh {list(self.mesh)} has {math.prod(self.mesh)} devices, but the cluster has {devices}."
+            )
+        if recipe.has_degrees:
+            if self.mesh:
+                raise ValueError("give either `mesh` or the degrees of a `recipe`.")
+            used = math.prod(degree or 1 for degree in (recipe.dp, recipe.fsdp, recipe.tp, recipe.pp, recipe.cp))
+            if used != devices:
+                raise ValueError(f"recipe: dp*fsdp*tp*pp*cp is {used}, but the cluster has {devices} devices.")
+            if (recipe.dp or 1) * (recipe.fsdp or 1) % (recipe.ep or 1):
+                raise ValueError(f"recipe: ep {recipe.ep} must divide dp*fsdp.")
+        return self
