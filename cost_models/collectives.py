@@ -88,6 +88,8 @@ def _intra_node_rate(device: Device, kind: str, size: int, in_node: int) -> floa
         return rate
     shards_received = (size - 1) * (2 if kind == "all_reduce" else 1)
     rate *= 1 + device.own_shard_cost / shards_received
+    if kind in ("all_reduce", "reduce_scatter"):
+        rate *= 1 + device.host_reduction_cost
     if kind == "all_reduce" and in_node > _LARGEST_GROUP_WITHOUT_SWITCH_REDUCTION:
         rate /= device.switch_reduction_gain
     if kind in ("all_to_all", "exchange"):

@@ -54,9 +54,11 @@ class Device(BaseModel):
     """Share of the peak that a long fused attention reaches, forward."""
     attention_backward_ratio: Positive = 2.8
     """Time of fused attention's backward over its forward. The ratio of their arithmetic is 2.5."""
-    attention_ramp_keys: NonNegative = 150.0
-    """Starting a row of queries, and its masked diagonal block, take as long as this many more keys."""
-    attention_tail_tiles: NonNegative = 50.0
+    attention_ramp_keys: NonNegative = 100.0
+    """Starting and storing a tile of queries takes as long as this many more keys."""
+    attention_diagonal_keys: NonNegative = 64.0
+    """Masked keys that are computed all the same: half the kernel's block of keys."""
+    attention_tail_tiles: NonNegative = 150.0
     """Tiles of queries whose time is lost while the last ones finish on a part of the device."""
 
     kernel_latency_us: NonNegative = 3.0
@@ -70,11 +72,13 @@ class Device(BaseModel):
     """With pairwise links, how many of them make up `intra_node_gb_per_s`."""
     intra_node_gb_per_s: Positive
     """Peak bandwidth to the other devices of the node: per device, one way."""
-    intra_node_efficiency: Efficiency = 0.78
+    intra_node_efficiency: Efficiency = 0.73
+    """Share of that peak that a long collective reaches."""
     inter_node_gb_per_s: Positive
     """Peak bandwidth to other nodes: per device, one way."""
-    inter_node_efficiency: Efficiency = 0.9
-    collective_latency_us: NonNegative = 8.0
+    inter_node_efficiency: Efficiency = 0.85
+    """Share of that peak that a long collective reaches."""
+    collective_latency_us: NonNegative = 10.0
     """Time to start any collective."""
     intra_node_hop_us: NonNegative = 1.0
     """Latency of each step between devices of one node."""
@@ -84,6 +88,8 @@ class Device(BaseModel):
     """Time to copy a device's own shard into the result, over the time to receive one."""
     switch_reduction_gain: Annotated[float, Field(ge=1, le=2)] = 1.0
     """Speed-up of all-reduces among more than four devices of a node, where the switch does the sums."""
+    host_reduction_cost: NonNegative = 0.0
+    """Further time of an all-reduce or reduce-scatter, as a share, where sums do not hide behind transfers."""
     overlap_cost: Annotated[float, Field(ge=0, le=1)] = 0.15
     """Share of an overlapped collective's time that it takes from the compute beside it."""
 
