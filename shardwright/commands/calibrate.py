@@ -58,7 +58,8 @@ def calibrate(
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
     """Before the minute of measuring, not after it."""
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+    is_writable = os.access(output if os.path.exists(output) else output.parent, os.W_OK)
+    if os.path.isdir(output) or not os.path.isdir(output.parent) or not is_writable:
         raise InvalidInputError(f"Cannot write {output}. Give -o a file in a folder that exists and is writable.")
     if output.resolve() in [path.resolve() for path in inputs]:
         raise InvalidInputError(f"{output} is also an input, and would be overwritten. Give -o another file.")

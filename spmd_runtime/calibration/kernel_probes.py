@@ -105,7 +105,8 @@ class KernelProbes:
 
     def _attention(self, heads: int, head_dim: int, sequence: int) -> list[Timing]:
         inputs = [self._random(self.dtype, 1, heads, sequence, head_dim).requires_grad_() for _ in range(3)]
-        forward = partial(functional.scaled_dot_product_attention, *inputs, is_causal=True)
+        query, key, value = inputs
+        forward = partial(functional.scaled_dot_product_attention, query, key, value, is_causal=True)
         result = forward()
         backward = partial(torch.autograd.grad, result, inputs, torch.randn_like(result), retain_graph=True)
         return [

@@ -47,6 +47,7 @@ EFFORTS = {
     "cuda": Effort("bfloat16", 1, 0.002, 5, 0.01, 0.01, 2**29, 2048),
 }
 _SUSTAINED_S = 8.0
+_BUSY_SHARE = 0.1
 # The elementwise chain holds about this many tensors of the largest size; twice as many fit.
 _LARGEST_TENSORS_IN_MEMORY = 32
 
@@ -57,6 +58,8 @@ class Measurements:
     collectives: list[CollectiveTiming]
     sustained_share: float
     overlap_cost: float | None
+    stolen_share: float
+    """How much of the ranks' time on their cores other work took."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,10 @@ def measure(device: torch.device, devices_per_node: int, effort: Effort, progres
     ]
     stages = one_pass * effort.passes
     timings: list[Timing] = []
+    stolen_shares = []
     for index, (stage, probe) in enumerate(stages):
         progress(stage, 0.85 * index / len(stages))
+        stolen_shares.append(stopwatch.stolen_share())
         for count, timing in enumerate(probe(), 1):
             timings.append(timing)
             # A ladder's length is known only at its end.
@@ -111,6 +116,7 @@ def measure(device: torch.device, devices_per_node: int, effort: Effort, progres
     return Measurements(
         kernels=[timing for timing in timings if not isinstance(timing, CollectiveTiming)],
         collectives=[timing for timing in timings if isinstance(timing, CollectiveTiming)],
+        stolen_share=float(np.mean(stolen_shares)),
         overlap_cost=links.overlap_cost(effort.dtype, effort.overlap_matmul_side) if groups else None,
         # A CPU's probes run without rests, so its rates are sustained ones already.
         sustained_share=kernels.sustained_share(_SUSTAINED_S) if device.type == "cuda" else 1.0,
@@ -128,6 +134,11 @@ def fit_device(start: StartingPoint, measured: Measurements, dtype: str) -> Devi
     for spans_nodes, links in ((False, "inside a node"), (True, "between nodes")):
         if not any(timing.spans_nodes == spans_nodes for timing in measured.collectives):
             notes.append(f"Links {links} were not measured: they are the {start.preset} preset's.")
+    if measured.stolen_share > _BUSY_SHARE:
+        notes.append(
+            f"The cores were shared: ranks lost {measured.stolen_share:.0%} of their time to other work. "
+            "Unless training shares them too, calibrate again on the idle machine."
+        )
     return device.replace(
         name=f"{start.name} (calibrated)",
         note=" ".join(notes),

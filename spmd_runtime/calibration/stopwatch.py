@@ -37,6 +37,13 @@ class Stopwatch:
         self._synchronize()
         return (time.perf_counter() - start) / repeats
 
+    def stolen_share(self) -> float:
+        """The share of a short busy wait for which other work had this rank's core."""
+        start, start_cpu = time.perf_counter(), time.thread_time()
+        while (elapsed_s := time.perf_counter() - start) < 2 * self.batch_s:
+            pass
+        return self.slowest(1 - (time.thread_time() - start_cpu) / elapsed_s)
+
     def slowest(self, seconds: float) -> float:
         value = torch.tensor(seconds, dtype=torch.float64, device=self.device)
         dist.all_reduce(value, dist.ReduceOp.MAX)
