@@ -67,10 +67,12 @@ def _local_rank_count(ranks: int | None) -> int:
 
 def _calibrate_this_rank(effort: Effort | None, progress: Progress, init_method: str) -> Cluster:
     with ExitStack() as cleanup:
-        on_gpu = "nccl" in dist.get_backend() if dist.is_initialized() else torch.cuda.is_available()
+        on_gpu = torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config())
         device = torch.device("cpu")
         if on_gpu:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            # Some launchers show each rank only its own GPU.
+            index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
+            device = torch.device("cuda", index)
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             if not on_gpu:
@@ -97,6 +99,7 @@ def _start_local_ranks(ranks: int, effort: Effort | None, progress: Progress) ->
         for rank in range(ranks):
             environment = {
                 "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)),
+                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",  # Local ranks need no open port.
                 **os.environ,
                 **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
                 **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
