@@ -35,3 +35,9 @@ def first_minima(values: Floats, offsets: Ints) -> Ints:
     """The position, within each run, of its first least value."""
     least = np.flatnonzero(values == np.repeat(minima(values, offsets), np.diff(offsets)))
     return least[np.searchsorted(least, offsets[:-1])] - offsets[:-1]
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`arange(start, start + length)` for each run, end to end."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])

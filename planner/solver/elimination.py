@@ -4,7 +4,6 @@ It is exact while every table stays under a given size. A node whose table would
 copies (Dechter and Rish's mini-buckets), which gives a lower bound and a heuristic answer.
 """
 
-import heapq
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,9 @@ import numpy as np
 
 from planner.solver.arrays import Ints
 from planner.solver.model import Model
+from planner.solver.ordering import order
 from planner.solver.problem import Floats
+from planner.solver.progress import Clock
 
 
 class Bucket(NamedTuple):
@@ -28,11 +29,11 @@ class Bucket(NamedTuple):
 class Elimination:
     """Factors are the model's edges and then the buckets' outputs. Their axes are in order of elimination."""
 
-    def __init__(self, model: Model, largest_table: int) -> None:
-        self.model = model
+    def __init__(self, model: Model, largest_table: int, clock: Clock) -> None:
+        self.model, self.clock = model, clock
         sizes = model.sizes.tolist()
         scopes: list[tuple[int, ...]] = list(zip(model.first.tolist(), model.second.tolist(), strict=True))
-        steps = _order(sizes, scopes, largest_table)
+        steps = order(sizes, scopes, largest_table, clock)
         rank = {node: position for position, (node, _) in enumerate(steps)}
         self.edges = [
             table if rank[first] < rank[second] else table.T
@@ -41,7 +42,7 @@ class Elimination:
         self.scopes = [tuple(sorted(scope, key=rank.__getitem__)) for scope in scopes]
         self.steps: list[tuple[int, list[Bucket]]] = []
         self.entries = 0
-        for node, groups in steps:
+        for node, groups in clock.paced(steps):
             buckets = []
             for factors, output in groups:
                 scope = (node, *self.scopes[output])
@@ -57,7 +58,7 @@ class Elimination:
         factors = list(self.edges)
         shares = []
         bound = 0.0
-        for node, buckets in self.steps:
+        for node, buckets in self.clock.paced(self.steps):
             own = costs[offsets[node] : offsets[node + 1]]
             parts = [own] if len(buckets) == 1 else _matched_shares(own, buckets, factors)
             shares.append(parts)
@@ -91,8 +92,11 @@ class Sweep:
             choices[node] = int(total.argmin())
         return np.array(choices, np.intp)
 
-    def regrets(self) -> Floats:
-        """For each flat option, how far at least any answer that takes it lies above `bound`, which must be finite."""
+    def regrets(self, pairs: dict[int, Floats] | None = None) -> Floats:
+        """For each flat option, how far at least any answer that takes it lies above `bound`, which must be finite.
+
+        If `pairs` is given, it is filled with the same for each edge's pairs of options.
+        """
         offsets, edge_count = self.plan.model.offsets.tolist(), len(self.plan.edges)
         regrets = np.zeros(len(self.costs))
         outside: dict[int, Floats] = {}
@@ -104,13 +108,17 @@ class Sweep:
                     belief = _total(part, bucket, self.factors) + rest
                     smallest = belief
                     for factor, _ in bucket.inputs:
+                        if factor < edge_count and pairs is None:
+                            continue
+                        scope = self.plan.scopes[factor]
+                        axes = tuple([axis for axis, other in enumerate(bucket.scope) if other not in scope])
+                        marginal = np.minimum.reduce(belief, axes)
+                        smallest = marginal if marginal.size < smallest.size else smallest
                         if factor >= edge_count:
-                            scope = self.plan.scopes[factor]
-                            axes = tuple([axis for axis, other in enumerate(bucket.scope) if other not in scope])
-                            marginal = np.minimum.reduce(belief, axes)
                             # Infinity less infinity is not a number, and fmin turns that back into infinity.
                             outside[factor] = np.fmin(marginal - self.factors[factor], np.inf)
-                            smallest = marginal if marginal.size < smallest.size else smallest
+                        elif pairs is not None:
+                            pairs[factor] = marginal if node == self.plan.model.first[factor] else marginal.T
                     np.maximum(own, np.minimum.reduce(smallest.reshape(len(own), -1), 1), out=own)
         return regrets
 
@@ -128,69 +136,3 @@ def _matched_shares(own: Floats, buckets: list[Bucket], factors: list[Floats]) -
     views = [_total(nothing, bucket, factors).reshape(len(own), -1).min(axis=1) for bucket in buckets]
     mean = sum(views, own) / len(buckets)
     return [mean - np.where(view < np.inf, view, 0) for view in views]
-
-
-def _order(
-    sizes: list[int], scopes: list[tuple[int, ...]], largest_table: int
-) -> list[tuple[int, list[tuple[list[int], int]]]]:
-    """Takes the node with the smallest output next. Appends each bucket's output to `scopes`."""
-    touching: list[set[int]] = [set() for _ in sizes]
-    links: list[dict[int, int]] = [{} for _ in sizes]
-    weights = [0] * len(sizes)
-    # Whole-number logarithms add up the same in any order. The constant prefers few neighbours to small ones.
-    logs = [round(1024 * math.log2(size)) + 256 for size in sizes]
-
-    def count(factor: int, change: int) -> None:
-        for node in scopes[factor]:
-            (touching[node].add if change > 0 else touching[node].discard)(factor)
-            near = links[node]
-            for other in scopes[factor]:
-                if other != node:
-                    before = near.get(other, 0)
-                    near[other] = before + change
-                    if before == 0 or before + change == 0:
-                        weights[node] += change * logs[other]
-
-    for factor in range(len(scopes)):
-        count(factor, 1)
-    queue = sorted((weight, node) for node, weight in enumerate(weights))
-    done = [False] * len(sizes)
-    steps = []
-    while queue:
-        weight, node = heapq.heappop(queue)
-        if done[node] or weight != weights[node]:
-            continue
-        done[node] = True
-        groups = []
-        changed: set[int] = set()
-        for factors, scope in _partition(sorted(touching[node]), scopes, sizes, largest_table):
-            for factor in factors:
-                count(factor, -1)
-            scope.discard(node)
-            groups.append((factors, len(scopes)))
-            scopes.append(tuple(scope))
-            count(len(scopes) - 1, 1)
-            changed |= scope
-        for other in changed:
-            heapq.heappush(queue, (weights[other], other))
-        steps.append((node, groups))
-    return steps
-
-
-def _partition(
-    factors: list[int], scopes: list[tuple[int, ...]], sizes: list[int], largest_table: int
-) -> list[tuple[list[int], set[int]]]:
-    whole = {node for factor in factors for node in scopes[factor]}
-    if len(whole) <= 2 or math.prod([sizes[node] for node in whole]) <= largest_table:
-        return [(factors, whole)]
-    groups: list[tuple[list[int], set[int]]] = []
-    for factor in sorted(factors, key=lambda factor: -len(scopes[factor])):
-        for members, scope in groups[-16:]:
-            joined = scope.union(scopes[factor])
-            if len(joined) == len(scope) or math.prod([sizes[node] for node in joined]) <= largest_table:
-                members.append(factor)
-                scope.update(joined)
-                break
-        else:
-            groups.append(([factor], set(scopes[factor])))
-    return groups

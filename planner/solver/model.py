@@ -1,6 +1,6 @@
 """A problem as flat arrays, so that every pass over it is a few NumPy calls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -69,6 +69,21 @@ class Model:
         return [self.pool[start : start + rows * columns].reshape(rows, columns) for start, rows, columns in shapes]
 
     @cached_property
+    def neighbours(self) -> list[list[int]]:
+        neighbours: list[list[int]] = [[] for _ in range(len(self.sizes))]
+        for first, second in zip(self.first.tolist(), self.second.tolist(), strict=True):
+            neighbours[first].append(second)
+            neighbours[second].append(first)
+        return neighbours
+
+    @cached_property
+    def hard_edges(self) -> list[int]:
+        """The edges that forbid some pair."""
+        starts, table = np.unique(self.table, return_inverse=True)
+        edges: list[int] = np.flatnonzero(np.maximum.reduceat(self.pool, starts)[table] == np.inf).tolist()
+        return edges
+
+    @cached_property
     def ceiling(self) -> float:
         """More than any allowed answer costs, so a bound that reaches it proves that there is none."""
         largest_node = np.abs(self.costs[self.costs < np.inf]).max(initial=0)
@@ -87,11 +102,11 @@ class Model:
         return float(self.constant + self.costs[self.offsets[:-1] + choices].sum() + self.edge_costs(choices).sum())
 
     def slack(self, choices: Ints) -> Floats:
-        return self.memory.slack(self.chosen(choices))
+        return self.memory.slack(choices)
 
     def priced(self, prices: Floats) -> tuple[Floats, float]:
         """Option costs and constant of the relaxation in which memory is paid for instead of limited."""
-        costs = self.costs + self.memory.charges(prices, len(self.costs))
+        costs = self.costs + self.memory.charges(prices)
         return costs, self.constant - float(prices @ self.memory.room)
 
     def local_costs(self, choices: Ints) -> Floats:
@@ -104,59 +119,22 @@ class Model:
         values = self.pool[(self.table + choices[self.first] * columns)[edge] + column]
         return costs + sums(self.offsets[self.second][edge] + column, values, len(self.costs))
 
-    def restrict(self, keep: Mask) -> "Restriction":
-        """The model over the flat options in `keep`, at least one for each node. Nodes left with one are folded away."""
-        kept = np.flatnonzero(keep)
-        counts = np.bincount(self.owner[kept], minlength=len(self.sizes))
-        kept_offsets = offsets_of(counts)
-        positions = kept - self.offsets[self.owner[kept]]
-        is_open = counts > 1
-
-        edge, entry = spread(counts[self.first] * counts[self.second])
-        row, column = np.divmod(entry, counts[self.second][edge])
-        row += kept_offsets[self.first][edge]
-        column += kept_offsets[self.second][edge]
-        values = self.pool[self.table[edge] + positions[row] * self.sizes[self.second][edge] + positions[column]]
-        stays = is_open[self.first] & is_open[self.second]
-        folded = ~stays[edge]
-        target = np.where(is_open[self.first][edge], row, column)
-        costs = self.costs[kept] + sums(target[folded], values[folded], len(kept))
-
-        open_option = is_open[self.owner[kept]]
-        options = kept[open_option]
-        renumbered = np.full(len(keep), -1)
-        renumbered[options] = np.arange(len(options))
-        memory = self.memory.select(renumbered[self.memory.option] >= 0)
-        room = self.memory.slack(keep & ~is_open[self.owner])
-        node_number = np.cumsum(is_open) - 1
-        first, second = self.first[stays], self.second[stays]
-        model = Model(
-            offsets_of(counts[is_open]),
-            costs[open_option],
-            node_number[first],
-            node_number[second],
-            offsets_of(counts[first] * counts[second])[:-1],
-            values[~folded],
-            replace(memory, option=renumbered[memory.option], room=room),
-            self.constant + float(costs[~open_option].sum()),
-        )
-        return Restriction(model, np.flatnonzero(is_open), positions[open_option], positions[kept_offsets[:-1]])
-
     def excess(self, values: Floats) -> Floats:
         """How far each flat option's value lies above the least of its node, which must be finite."""
         return values - minima(values, self.offsets)[self.owner]
 
+    def best_options(self, values: Floats, count: int) -> Mask:
+        """Marks the `count` options of least value in each node."""
+        mask = np.zeros(len(values), np.bool_)
+        mask[np.lexsort((values, self.owner))[np.arange(len(values)) - self.offsets[self.owner] < count]] = True
+        return mask
 
-@dataclass(frozen=True)
-class Restriction:
-    """A model with fewer options, and the way back to the model that it came from."""
+    def counts(self, keep: Mask) -> Ints:
+        """How many of each node's options are marked."""
+        return np.bincount(self.owner[keep], minlength=len(self.sizes))
 
-    model: Model
-    nodes: Ints
-    positions: Ints
-    fixed: Ints
-
-    def lift(self, choices: Ints) -> Ints:
-        lifted = self.fixed.copy()
-        lifted[self.nodes] = self.positions[self.model.offsets[:-1] + choices]
-        return lifted
+    def pairs(self, keep: Mask) -> int:
+        """How many table entries stay if only the marked options do."""
+        counts = self.counts(keep)
+        counts[counts == 1] = 0
+        return int(counts[self.first] @ counts[self.second])

@@ -1,82 +1,97 @@
-"""Greedy changes that make an answer fit and then spend the memory that is left."""
+"""Greedy changes that make an answer fit, and then spend the memory that is left."""
 
 import numpy as np
 
-from planner.solver.arrays import Ints, first_minima
+from planner.solver.arrays import Ints, Mask, first_minima, sums
+from planner.solver.memory import range_minima
 from planner.solver.model import Model
 from planner.solver.problem import Floats
 
-ROUNDS = 12
+ROUNDS = 8
 
 
-def blend(model: Model, fitting: Ints, other: Ints) -> Ints:
-    """Takes from `other` those connected groups of differences that save most for their memory and still fit."""
-    differs = fitting != other
-    label = np.arange(len(fitting))
-    joined = differs[model.first] & differs[model.second]
+def fuse(model: Model, choices: Ints, proposal: Ints, prices: Floats) -> Ints:
+    """Takes some connected groups of differences from `proposal`. Groups share no edge, so their costs add up.
+
+    An answer that overflows takes those that free memory most cheaply, until it fits. An answer that fits takes
+    those that save most for their memory, while it fits.
+    """
+    memory, count = model.memory, len(choices)
+    group = _groups(model, choices != proposal)
+    edge_group = group[np.where((choices != proposal)[model.first], model.first, model.second)]
+    extra = sums(group, model.costs[model.offsets[:-1] + proposal] - model.costs[model.offsets[:-1] + choices], count)
+    extra += sums(edge_group, model.edge_costs(proposal) - model.edge_costs(choices), count)
+    growth = memory.taken(proposal) - memory.taken(choices)
+    slack = memory.slack(choices)
+    is_repair = slack.min(initial=0) < 0
+    weight = sums(group[memory.node], growth * memory.rates(_weights(slack, prices)), count)
+    groups = np.flatnonzero((weight < 0) & (extra < np.inf) if is_repair else extra < 0)
+    score = extra[groups] / -weight[groups] if is_repair else weight[groups] / -extra[groups]
+
+    changes: dict[int, list[tuple[int, int, float]]] = {}
+    loads = np.flatnonzero(growth)
+    spans = zip(memory.first[loads].tolist(), memory.stop[loads].tolist(), growth[loads].tolist(), strict=True)
+    for key, span in zip(group[memory.node[loads]].tolist(), spans, strict=True):
+        changes.setdefault(key, []).append(span)
+    taken = np.zeros(count, np.bool_)
+    overflow = -np.minimum(slack, 0).sum()
+    for key in groups[np.argsort(score, kind="stable")].tolist():
+        if key in changes:
+            trial = slack.copy()
+            for first, stop, amount in changes[key]:
+                trial[first:stop] -= amount
+            left = -np.minimum(trial, 0).sum()
+            if left > 0 and left >= overflow:
+                continue
+            slack, overflow = trial, left
+        taken[key] = True
+        if is_repair and not overflow:
+            break
+    return np.where(taken[group], proposal, choices)
+
+
+def _weights(slack: Floats, prices: Floats) -> Floats:
+    """How much each row matters: by its overflow if any overflows, or else by its price."""
+    return np.maximum(-slack, 0) if slack.min(initial=0) < 0 else prices + (1e-6 * prices.max(initial=0) or 1.0)
+
+
+def _groups(model: Model, members: Mask) -> Ints:
+    """Labels each member with the lowest node that it is connected to through members."""
+    label = np.arange(len(members))
+    joined = members[model.first] & members[model.second]
     first, second = model.first[joined], model.second[joined]
     while (label[first] != label[second]).any():
         np.minimum.at(label, np.maximum(label[first], label[second]), np.minimum(label[first], label[second]))
-        label = label[label]
-    saving = np.zeros(len(fitting))
-    np.add.at(saving, label, model.costs[model.offsets[:-1] + fitting] - model.costs[model.offsets[:-1] + other])
-    edge_label = label[np.where(differs[model.first], model.first, model.second)]
-    np.add.at(saving, edge_label, model.edge_costs(fitting) - model.edge_costs(other))
+        while (label != label[label]).any():
+            label = label[label]
+    return label
+
+
+def settle(model: Model, choices: Ints, prices: Floats) -> Ints:
+    """Changes single nodes of an allowed answer, by the rules of `fuse`."""
     memory = model.memory
-    sign = model.chosen(other).astype(np.float64) - model.chosen(fitting)
-    entries = np.flatnonzero(sign[memory.option])
-    change = memory.usage[entries] * sign[memory.option[entries]]
-    group = label[model.owner[memory.option[entries]]]
-    weight = np.bincount(group, change, len(fitting))
-    groups = np.flatnonzero(saving > 0)
-    slack = model.slack(fitting)
-    taken = np.zeros(len(fitting), np.bool_)
-    members: dict[int, list[tuple[int, int, float]]] = {}
-    for key, *item in zip(group.tolist(), memory.first[entries], memory.stop[entries], change, strict=True):
-        members.setdefault(key, []).append(tuple(item))
-    for key in groups[np.argsort(weight[groups] / saving[groups], kind="stable")].tolist():
-        trial = slack.copy()
-        for start, stop, amount in members.get(key, ()):
-            trial[start:stop] -= amount
-        if trial.min(initial=0) >= 0:
-            slack, taken[key] = trial, True
-    return np.where(taken[label], other, fitting)
-
-
-def settle(model: Model, choices: Ints) -> Ints:
-    """Changes single nodes: first those that free the fullest row most cheaply, then those that save most."""
     for _ in range(ROUNDS):
-        slack = model.slack(choices)
+        slack = memory.slack(choices)
         current = (model.offsets[:-1] + choices)[model.owner]
         local = model.local_costs(choices)
         extra = local - local[current]
-        row = int(slack.argmin())
-        usage = model.memory.row(row, len(local))
-        growth = usage - usage[current]
+        weights = _weights(slack, prices)
+        charges = memory.charges(weights)
+        growth = charges - charges[current]
+        room = memory.taken(choices) + np.maximum(range_minima(slack, memory.first, memory.stop), 0)
+        extra[memory.option[memory.usage > np.repeat(room, memory.sizes)]] = np.inf
         with np.errstate(divide="ignore", invalid="ignore"):
-            if slack[row] < 0:
-                score = np.where(growth < 0, extra / np.minimum(-growth, -slack[row]), np.inf)
+            if slack.min(initial=0) < 0:
+                score = np.where(growth < 0, extra / np.minimum(-growth, weights @ weights), np.inf)
             else:
-                score = np.where((extra < 0) & (growth <= slack[row]), growth / -extra, np.inf)
-        changed = _take(model, choices, score, growth, slack[row])
-        if changed is None or (slack[row] >= 0 and model.slack(changed).min() < 0):
+                score = np.where(extra < 0, extra / np.maximum(growth, 1e-100), np.inf)
+        best = first_minima(score, model.offsets)
+        score = score[model.offsets[:-1] + best]
+        is_moved = score < np.inf
+        is_moved[np.where(score[model.first] > score[model.second], model.first, model.second)] = False
+        if not is_moved.any():
             break
-        choices = changed
+        before, choices = choices, fuse(model, choices, np.where(is_moved, best, choices), prices)
+        if (before == choices).all():
+            break
     return choices
-
-
-def _take(model: Model, choices: Ints, score: Floats, growth: Floats, slack: float) -> Ints | None:
-    best = first_minima(score, model.offsets)
-    flat = model.offsets[:-1] + best
-    rank = np.argsort(np.argsort(score[flat], kind="stable"))
-    movable = score[flat] < np.inf
-    movable[np.where(rank[model.first] > rank[model.second], model.first, model.second)] = False
-    nodes = np.flatnonzero(movable)
-    if not len(nodes):
-        return None
-    nodes = nodes[np.argsort(rank[nodes])]
-    left = slack - np.cumsum(growth[flat[nodes]])
-    nodes = nodes[left >= 0] if slack >= 0 else nodes[: 1 + int((left < 0).sum()) // 2]
-    changed = choices.copy()
-    changed[nodes] = best[nodes]
-    return changed

@@ -23,7 +23,7 @@ def random_problem(seed, nodes=6, options=4):
         usage = random.integers(0, 20, sizes[node]) * float(unit)
         loads.append(Load(node, usage, start, int(random.integers(start, times + 1))))
     problem = Problem([costs(size) for size in sizes], edges, loads)
-    limit = peak(problem, random.integers(0, sizes)) * random.choice([0.7, 0.9, 1.0])
+    limit = peak(problem, random.integers(0, sizes)) * random.choice([0.75, 0.875, 1.0])
     return Problem(problem.costs, edges, loads, limit)
 
 

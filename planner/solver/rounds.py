@@ -1,0 +1,118 @@
+"""The search for large or wide models, in rounds that each take longer: relax, decode, repair, improve."""
+
+import itertools
+
+import numpy as np
+
+from planner.solver.annealing import Annealer
+from planner.solver.arrays import Ints
+from planner.solver.elimination import Elimination
+from planner.solver.narrowing import narrow
+from planner.solver.neighbourhoods import Neighbourhoods
+from planner.solver.progress import Progress
+from planner.solver.reductions import possible
+
+TEMPERATURES = (0.3, 0.1, 0.033, 0.011, 0.004, 0.0013)
+"""As shares of the mean cost of a node or edge."""
+FIRST_SWEEPS = 12
+MOST_DOUBLINGS = 4
+ROUNDS_PER_EFFORT = 3
+LEAST_ROUNDS_WITHOUT_ANSWER = 4
+REGION_SIZES = (20, 50, 120, 300)
+MOST_NODES_TO_CLOSE = 1500
+
+
+def improve(progress: Progress, effort: float) -> None:
+    """For a model from `reduce`. The random numbers are seeded, so only the clock can change the outcome."""
+    model = progress.model
+    random = np.random.default_rng(0)
+    annealer = Annealer(model, np.zeros(len(model.memory.room)), progress.clock)
+    progress.raise_bound(annealer.bound())
+    room = np.maximum(model.memory.room, 1e-9 * model.memory.usage.max(initial=0))
+    annealer.prices = 0.3 * _scale(progress) / (room * len(room))
+    for number in itertools.count():
+        if number > effort * ROUNDS_PER_EFFORT and (
+            progress.choices is not None or number >= LEAST_ROUNDS_WITHOUT_ANSWER
+        ):
+            return
+        length = 2 ** min(number, MOST_DOUBLINGS)
+        temperature = _cool(progress, annealer, TEMPERATURES[: 3 + number], FIRST_SWEEPS * length)
+        if progress.is_done:
+            return
+        neighbourhoods = Neighbourhoods(progress, annealer.prices, annealer.regrets, random)
+        _round_off(neighbourhoods, _decode(annealer, temperature))
+        if effort > 0 and progress.choices is not None:
+            _search_regions(neighbourhoods, length)
+        if len(model.sizes) <= MOST_NODES_TO_CLOSE and not progress.is_done and number > 0:
+            with progress.within(annealer.shifted(np.ones(len(model.costs), np.bool_)), progress.gap) as whole:
+                if progress.choices is not None:
+                    whole.offer(progress.choices)
+                narrow(whole, annealer.prices, (10_000, 100_000), steps=3, work=0.1 * 2 ** min(number, 10))
+            progress.raise_bound(whole.bound)
+        if progress.is_done:
+            return
+
+
+def _scale(progress: Progress) -> float:
+    return abs(progress.bound) or 1e-6 * min(abs(progress.cost) * 1e5, progress.model.ceiling) or 1.0
+
+
+def _cool(progress: Progress, annealer: Annealer, shares: tuple[float, ...], sweeps: int) -> float:
+    """Raises the bound, and returns the last temperature."""
+    for share in shares:
+        # Where memory is what costs, the bound starts far too low, and so does a temperature taken from it.
+        for _ in range(8):
+            scale = _scale(progress)
+            temperature = share * scale / (len(progress.model.sizes) + len(progress.model.first))
+            annealer.run(temperature, sweeps)
+            progress.raise_bound(annealer.bound(), annealer.prices)
+            if progress.is_done:
+                return temperature
+            if _scale(progress) < 2 * scale:
+                break
+    return temperature
+
+
+def _decode(annealer: Annealer, temperature: float) -> Ints:
+    """The answer that elimination finds among the likely options."""
+    model = annealer.model
+    likely = (model.excess(annealer.shares) < 8 * temperature) & model.best_options(annealer.shares, 12)
+    alive = possible(model, likely)
+    mapping = annealer.shifted(likely if alive is None else alive)
+    plan = Elimination(mapping.model, 5000, annealer.clock)
+    return mapping.lift(plan.run(mapping.model.priced(annealer.prices)[0]).choices())
+
+
+def _round_off(neighbourhoods: Neighbourhoods, choices: Ints) -> None:
+    """Turns a decoded answer into one that fits, and crosses both with the best answer so far."""
+    progress, model = neighbourhoods.progress, neighbourhoods.progress.model
+    earlier = progress.choices
+    progress.offer(choices)
+    for attempt in range(8):
+        if progress.is_done or (attempt >= 2 and model.cost(choices) < np.inf):
+            break
+        choices = neighbourhoods.descend(choices)
+        progress.offer(choices)
+    if progress.is_done or model.cost(choices) == np.inf:
+        return
+    fitting = neighbourhoods.repair(choices)
+    progress.offer(fitting)
+    if not progress.is_done:
+        fitting = neighbourhoods.fill(fitting)
+        progress.offer(fitting)
+    if earlier is not None and not progress.is_done:
+        neighbourhoods.search(model.chosen(earlier) | model.chosen(fitting) | model.chosen(choices), work=0.3)
+
+
+def _search_regions(neighbourhoods: Neighbourhoods, length: int) -> None:
+    progress = neighbourhoods.progress
+    nodes = len(progress.model.sizes)
+    for size in REGION_SIZES:
+        if size > 30 * length or size > 2 * nodes:
+            break
+        for _ in range(length * (1 + min(nodes, 8000) // (4 * size))):
+            if progress.is_done:
+                return
+            neighbourhoods.search(neighbourhoods.region(size), work=0.1)
+    if not progress.is_done and progress.choices is not None:
+        progress.offer(neighbourhoods.fill(progress.choices))
