@@ -1,0 +1,1 @@
+"""Solves plan jobs in child processes."""
