@@ -1,0 +1,100 @@
+"""Ops that read or write elements by index."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from planner.errors import CaptureError
+from planner.frontends.builder import Value
+from planner.frontends.constants import array_of, progression
+from planner.frontends.picking import pick
+from planner.frontends.pytorch.aten.registry import Call, translates
+from planner.frontends.pytorch.traced import overwrite_slice
+
+
+@translates("embedding")
+def embedding(
+    call: Call, table: Value, indices: Value, padding: int = -1, by_count: bool = False, sparse: bool = False
+) -> Value:
+    if by_count:
+        raise CaptureError("scale_grad_by_freq depends on all of a batch's indices, and is not supported. Turn it off.")
+    return call.op(
+        "embedding", table, indices, **({"padding_index": padding} if padding >= 0 and table.varying else {})
+    )
+
+
+@translates("index_select")
+def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
+    return call.op("embedding", x, call.builder.reshape(indices, (indices.size,)), axis=dim % x.rank)
+
+
+@translates("gather")
+def gather(call: Call, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
+    for other in set(range(x.rank)) - {dim % x.rank}:
+        x = call.builder.slice(x, other, 0, indices.shape[other])
+    return call.op("gather", x, indices, axis=dim % x.rank)
+
+
+@translates("index _unsafe_index")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    dims = [dim for dim, given in enumerate(indices) if given]
+    picked = pick(call.builder, x, {dim: given for dim, given in enumerate(indices) if given})
+    if dims[-1] - dims[0] >= len(dims):
+        return picked
+    # Where the indexed dims are neighbours, the indices' dims take their place.
+    count = picked.rank - x.rank + len(dims)
+    return call.builder.transpose(
+        picked, [*range(count, count + dims[0]), *range(count), *range(count + dims[0], picked.rank)]
+    )
+
+
+@translates("index_put")
+def index_put(
+    call: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool = False
+) -> Value | None:
+    builder = call.builder
+    given = [(dim, item) for dim, item in enumerate(indices) if item]
+    (dim, first), new = given[0], call.tensor(new)
+    if len(given) > 1:
+        return None
+    if first.dtype == "bool":
+        after = x.rank - dim - first.rank
+        if math.prod(new.shape[: max(new.rank - after, 0)]) != 1:
+            return None
+        new = builder.reshape(new, new.shape[max(new.rank - after, 0) :])
+        return call.op(
+            "where",
+            builder.reshape(first, first.shape + (1,) * after),
+            call.op("add", x, new) if accumulate else new,
+            x,
+        )
+    found = progression(array_of(first)) if first.rank == 1 and not accumulate else None
+    if not found or found[1] < 0 or found[2] < 1:
+        return None
+    new = builder.expand(new, (*x.shape[:dim], first.size, *x.shape[dim + 1 :]))
+    return overwrite_slice(builder, x, new, dim, found[1], found[2])
+
+
+@translates("slice_scatter")
+def slice_scatter(
+    call: Call, x: Value, new: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    return overwrite_slice(call.builder, x, new, dim % x.rank, range(x.shape[dim])[start:end].start, step)
+
+
+@translates("select_scatter")
+def select_scatter(call: Call, x: Value, new: Value, dim: int, position: int) -> Value:
+    shape = list(x.shape)
+    shape[dim] = 1
+    return slice_scatter(call, x, call.builder.reshape(new, shape), dim, position)
+
+
+@translates("one_hot")
+def one_hot(call: Call, x: Value, classes: int = -1) -> Value:
+    return call.op("eq", call.builder.reshape(x, (*x.shape, 1)), call.builder.arange(classes))
+
+
+@translates("topk")
+def topk(call: Call, x: Value, k: int, dim: int = -1, largest: bool = True, ordered: Any = True) -> list[Value]:
+    indices = call.op("top_indices", x, k=k, axis=dim % x.rank, **({} if largest else {"largest": False}))
+    return [call.op("gather", x, indices, axis=dim % x.rank), indices]

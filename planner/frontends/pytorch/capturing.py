@@ -1,0 +1,170 @@
+"""Runs a module once on tensors without elements, and turns what it did into a graph."""
+
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from planner.errors import CaptureError
+from planner.frontends.builder import Value
+from planner.frontends.finish import finish
+from planner.frontends.pytorch.calling import Invocation, named_outputs
+from planner.frontends.pytorch.functions import following_custom_functions
+from planner.frontends.pytorch.traced import Traced, type_of
+from planner.frontends.pytorch.tracer import Tracer
+from planner.graph.schema import Buffer, Graph, Input, Parameter
+
+_one_at_a_time = threading.RLock()
+
+
+def capture(
+    model: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[..., torch.Tensor] | None = None,
+    outputs: Sequence[str] = (),
+) -> Graph:
+    """The graph of `model(*args, **kwargs)` in its current train or eval mode. Weights and inputs may be on `meta`.
+
+    `loss` gets the model's result, then any arguments that `forward` has no place for and any that it names itself, as
+    in `capture(model, (images, labels), loss=F.cross_entropy)`. Without it, a scalar result or a result's `loss` is the
+    loss. A graph with a loss has no other outputs, except those named in `outputs`.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise CaptureError(f"capture needs a torch.nn.Module, not {type(model).__name__}.")
+    invocation = Invocation(model, args, kwargs or {}, loss)
+    devices = (tensor.device for tensor in model.parameters() if not tensor.is_meta)
+    tracer = Tracer(next(devices, torch.device("cpu")))
+    sources: list[Value] = []
+
+    def declare_input(name: str, tensor: torch.Tensor) -> Traced:
+        shape, dtype = type_of(tensor)
+        source = Input(name=name, shape=shape, dtype=dtype, requires_grad=tensor.requires_grad)  # type: ignore[arg-type]
+        sources.append(tracer.builder.source(source))
+        return tracer.wrap(sources[-1])
+
+    with _one_at_a_time, _restoring(model), torch.inference_mode(), torch.enable_grad(), _as_in_export():
+        invocation.replace_tensors(declare_input)
+        state = _replace_state(model, tracer)
+        _follow_scopes(model, tracer)
+        try:
+            with tracer, following_custom_functions(tracer):
+                result, loss_value = invocation.run()
+                found = named_outputs(result, loss_value, outputs)
+                results = {name: tracer.traced(tensor).contents.read() for name, tensor in found.items()}
+        except Exception as error:
+            raise _explained(error, model, tracer.builder.scope) from error
+        updates = _updates(model, tracer, state)
+    enclosing = [name for name, module in model.named_modules() if next(module.children(), None) is not None]
+    return finish([*sources, *state], results, updates, type(model).__name__[:200], enclosing)
+
+
+@contextmanager
+def _restoring(model: torch.nn.Module) -> Iterator[None]:
+    """Whatever capture or `forward` sets on the modules is undone."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    containers = [
+        (item, item.copy()) for _, old in saved for item in old.values() if isinstance(item, dict | list | set)
+    ]
+    try:
+        yield
+    finally:
+        for current, old in (*saved, *containers):
+            current.clear()
+            (current.extend if isinstance(current, list) else current.update)(old)
+
+
+@contextmanager
+def _as_in_export() -> Iterator[None]:
+    """Models skip checks of their data and fused inference kernels when they are being exported."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(patch.object(torch.compiler, "_is_exporting_flag", True))
+        stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
+        for check in ("_check_with", "_check_tensor_all_with"):
+            stack.enter_context(patch.object(torch, check, _unless_traced(getattr(torch, check))))
+        yield
+
+
+def _unless_traced(check: Callable[..., None]) -> Callable[..., None]:
+    return lambda error, holds, *message: None if isinstance(holds, Traced) else check(error, holds, *message)
+
+
+def _replace_state(model: torch.nn.Module, tracer: Tracer) -> dict[Value, Traced]:
+    """Puts a stand-in in the place of every parameter and buffer. Tied ones share theirs."""
+    state = {}
+    for kind, named in ((Parameter, model.named_parameters), (Buffer, model.named_buffers)):
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, tensor in named(remove_duplicate=False):
+            names.setdefault(tensor, []).append(name)
+        for tensor, (name, *aliases) in names.items():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
+            trained = {"requires_grad": tensor.requires_grad} if kind is Parameter else {}
+            value = tracer.builder.source(kind(name=name, aliases=aliases, **type_of(tensor)._asdict(), **trained))  # type: ignore[arg-type]
+            state[value] = tracer.stand_in(tensor, value)
+            state[value]._is_param = kind is Parameter  # type: ignore[attr-defined]
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({key: tracer.traced(tensor) for key, tensor in table.items()})
+    return state
+
+
+def _follow_scopes(model: torch.nn.Module, tracer: Tracer) -> None:
+    paths = {module: path for path, module in model.named_modules()}
+    callers: list[str] = []
+
+    def enter(module: torch.nn.Module, args: Any) -> None:
+        callers.append(tracer.builder.scope)
+        tracer.builder.scope = paths[module]
+
+    def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
+        tracer.builder.scope = callers.pop()
+
+    for module, path in paths.items():
+        if module._backward_hooks or module._backward_pre_hooks:
+            raise CaptureError(f"{path or 'The model'} has a backward hook, which a plan would not run. Remove it.")
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(enter, prepend=True)
+            module.register_forward_hook(leave)
+
+
+def _updates(model: torch.nn.Module, tracer: Tracer, state: Mapping[Value, Traced]) -> dict[str, Value]:
+    """The new values of the buffers that `forward` changed in place or assigned."""
+    updates = {}
+    now = dict(model.named_buffers(remove_duplicate=False))
+    for value, stand_in in state.items():
+        assert value.source
+        name = value.source.name
+        new = tracer.traced(now.get(name, stand_in)).contents.read()
+        if new is value:
+            continue
+        if isinstance(value.source, Parameter):
+            raise CaptureError(f"forward changes the parameter {name}. Make it a buffer, or change it between steps.")
+        if new.type != value.type:
+            raise CaptureError(
+                f"forward turns the buffer {name} from {value.type} into {new.type}. Keep its type fixed."
+            )
+        with tracer.builder.inside(name.rpartition(".")[0]):
+            updates[name] = tracer.builder.op("detach", new)
+    return updates
+
+
+def _explained(error: Exception, model: torch.nn.Module, scope: str) -> CaptureError:
+    """Names the module and the line of the model's own code."""
+    ours = (
+        str(Path(torch.__file__).parent),
+        str(Path(__file__).parents[2]),
+        f"{sysconfig.get_path('stdlib')}/contextlib",
+    )
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    line = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    cause = str(error) if isinstance(error, CaptureError) else f"{type(error).__name__}: {error}"
+    return CaptureError(f"Cannot capture {scope or type(model).__name__}{line}: {cause}")

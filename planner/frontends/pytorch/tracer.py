@@ -1,0 +1,227 @@
+"""Records the ATen ops of one forward pass, below autocast and before PyTorch decomposes them.
+
+`torch.export` is not used, because it loses custom backward functions and spends a quarter of a second on each layer.
+Here PyTorch's meta kernels give each distinct call's result type once, so a repeated layer costs only its Python.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from planner.errors import CaptureError
+from planner.frontends.builder import Builder, Value
+from planner.frontends.constants import from_array
+from planner.frontends.pytorch import opaque
+from planner.frontends.pytorch.aten import TRANSLATORS, Call
+from planner.frontends.pytorch.traced import Contents, Traced, keeping_gradient, type_of
+from planner.rules.sources import MAX_CONSTANT_ELEMENTS
+from planner.tensors import TensorType
+
+MAX_CALLS = 1_000_000
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "generator")
+_CHECKS = ("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range_for_size", "_print")
+_DATA_DEPENDENT = ("nonzero", "masked_select", "unique_consecutive", "_unique2", "unique_dim", "bincount", "argwhere")
+_decompositions = cache(core_aten_decompositions)
+
+
+class _Layout(NamedTuple):
+    """What PyTorch gives for one result of a call."""
+
+    type: TensorType
+    strides: tuple[int, ...]
+    is_view: bool
+    is_same: bool
+
+
+def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    return tuple(_mapped(function, part) for part in item) if isinstance(item, list | tuple) else function(item)
+
+
+def _signature(item: Any) -> Any:
+    return (item.shape, item.stride(), item.dtype) if isinstance(item, torch.Tensor) else (type(item), item)
+
+
+def _selects_by_mask(name: str, args: Any) -> bool:
+    return name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
+
+
+def _on_meta(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
+    return torch.device("meta") if isinstance(item, torch.device) else item
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.builder = Builder()
+        self.device = device
+        self._stand_ins: dict[int, tuple[torch.Tensor, Traced]] = {}
+        self._layouts: dict[Any, Any] = {}
+        self._calls = 0
+
+    def wrap(self, value: Value, strides: tuple[int, ...] | None = None, parent: Contents | None = None) -> Traced:
+        return Traced(Contents(self.builder, value, parent), strides, self.device)
+
+    def stand_in(self, tensor: torch.Tensor, value: Value) -> Traced:
+        """Makes `value` take the place of a real tensor, by whatever route the model reaches it."""
+        self._stand_ins[id(tensor)] = tensor, self.wrap(value)
+        return self._stand_ins[id(tensor)][1]
+
+    def traced(self, item: Any) -> Any:
+        """Real tensors that are neither inputs nor the model's state are constants."""
+        if not isinstance(item, torch.Tensor) or isinstance(item, Traced):
+            return item
+        if id(item) in self._stand_ins:
+            return self._stand_ins[id(item)][1]
+        kind = type_of(item)
+        if item.requires_grad or (item.is_meta and item.numel()) or item.numel() > MAX_CONSTANT_ELEMENTS:
+            reason = "needs a gradient" if item.requires_grad else "has no elements" if item.is_meta else "is large"
+            raise CaptureError(
+                f"it uses a {kind} tensor that {reason}, but is no input, parameter or buffer. Register it as one."
+            )
+        with torch.utils._python_dispatch._disable_current_modes():
+            real = torch.empty(item.shape) if item.is_meta else item.cpu()
+            array = (real.double() if real.is_floating_point() else real).numpy()
+        return self.stand_in(item, from_array(self.builder, array, kind.dtype))
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._calls += 1
+        if self._calls > MAX_CALLS:
+            raise CaptureError(f"it runs more than {MAX_CALLS:,} ops, which is the limit.")
+        name = func._opname
+        if name in _CHECKS:
+            return None
+        if func.namespace == "profiler":
+            return func(*args, **(kwargs or {}))
+        given = args
+        args = _mapped(self.traced, args)
+        kwargs = {key: _mapped(self.traced, item) for key, item in (kwargs or {}).items()}
+        if name in ("item", "_local_scalar_dense", "is_nonzero"):
+            return bool(args[0].numpy().item()) if name == "is_nonzero" else args[0].numpy().item()
+        if name == "equal":
+            return args[0].shape == args[1].shape and bool((args[0].numpy() == args[1].numpy()).all())
+        if name in _DATA_DEPENDENT or _selects_by_mask(name, args):
+            return self._on_constants(func, args, kwargs)
+        if not func._schema.is_mutable or name in TRANSLATORS:
+            return self._call(func, args, kwargs)
+        return self._mutate(func, args, kwargs, given)
+
+    def _on_constants(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs an op whose result's shape depends on elements, which must therefore be known."""
+        if func._opname == "index":
+            with self:
+                parts = [
+                    index.nonzero().unbind(1) if index is not None and index.dtype == torch.bool else [index]
+                    for index in args[1]
+                ]
+                return func(args[0], [index for part in parts for index in part])
+        if not all(item.contents.read().constant for item in args if isinstance(item, Traced)):
+            raise CaptureError(
+                f"the shape of {func._opname}'s result depends on the data, and a plan needs fixed shapes. "
+                "Keep the shape and mask with torch.where."
+            )
+        real = _mapped(lambda item: torch.from_numpy(item.numpy()) if isinstance(item, Traced) else item, args)
+        return _mapped(self.traced, func(*real, **kwargs))
+
+    def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any], given: Any) -> Any:
+        name = func._opname
+        if "out" in kwargs:
+            target = kwargs.pop("out")
+        else:
+            target, name = args[0], f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+        functional = getattr(torch.ops.aten, name, None) if func.namespace == "aten" else None
+        if functional is None or name == func._opname == func._overloadname or not isinstance(target, Traced):
+            raise CaptureError(f"{func.name()} changes its arguments in a way that cannot be followed. Use a pure op.")
+        if name == func._opname and target is args[0] and "out" not in func._overloadname:
+            return self._decomposed(func, args, kwargs)
+        with self:
+            result = functional(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            with torch._C._DisableTorchDispatch():
+                target.as_strided_(result.shape, result.stride())
+            target.contents = result.contents
+        else:
+            self._write(target, result.contents.read())
+        return given[0] if target is args[0] else target
+
+    def _write(self, target: Traced, new: Value) -> None:
+        old = target.contents.read()
+        new = self.builder.expand(self.builder.cast(new, old.dtype), old.shape)
+        target.contents.write(new if torch.is_grad_enabled() else keeping_gradient(self.builder, new, old))
+
+    def _call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func._opname
+        translator = None if opaque.has_user_rule(func) or func.namespace != "aten" else TRANSLATORS.get(name)
+        if not translator and not opaque.can_run(func):
+            return self._decomposed(func, args, kwargs)
+        layouts = self._layout(func, args, kwargs)
+        if isinstance(layouts, _Layout) and layouts.is_same and not func._schema.is_mutable and name != "detach":
+            return args[0]
+
+        def read(item: Any) -> Any:
+            if not isinstance(item, Traced):
+                return item
+            return item.contents.read() if torch.is_grad_enabled() else self.builder.detach(item.contents.read())
+
+        several = not isinstance(layouts, _Layout)
+        listed = layouts if several else [layouts]
+        call = Call(self.builder, [layout.type for layout in listed], name, func._overloadname)
+        values = _mapped(read, args)
+        options = {key: _mapped(read, item) for key, item in kwargs.items() if key not in _PLACEMENT}
+        results = translator(call, *values, **options) if translator else None
+        if results is None:
+            if not opaque.can_run(func):
+                return self._decomposed(func, args, kwargs)
+            results = opaque.translate(call, func, values, options)
+        for position, new in call.writes.items():
+            self._write(args[position], new)
+        wrapped = []
+        for layout, value in zip(listed, [results] if isinstance(results, Value) else results, strict=True):
+            assert value.shape == layout.type.shape, f"{func.name()} gives {layout.type}, not {value.type}"
+            parent = args[0].contents if layout.is_view else None
+            wrapped.append(self.wrap(self.builder.cast(value, layout.type.dtype), layout.strides, parent))
+        if func._schema.is_mutable:
+            self._write(args[0], wrapped[0].contents.read())
+            return args[0]
+        return (wrapped if len(func._schema.returns) == 1 else tuple(wrapped)) if several else wrapped[0]
+
+    def _decomposed(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self:
+            result = func.decompose(*args, **kwargs)
+            if result is NotImplemented and func in _decompositions():
+                result = _decompositions()[func](*args, **kwargs)
+        if result is NotImplemented:
+            raise CaptureError(
+                f"{func.name()} has no rule and is not among the pure ops that may run without one. "
+                "If it is pure, give it a rule with shardwright.register_rule."
+            )
+        return result
+
+    def _layout(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = (func, _mapped(_signature, args), tuple(kwargs), _mapped(_signature, tuple(kwargs.values())))
+        if key not in self._layouts:
+            self._layouts[key] = _layout_on_meta(func, args, kwargs)
+        return self._layouts[key]
+
+
+def _layout_on_meta(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    args = _mapped(_on_meta, args)
+    kwargs = {key: _mapped(_on_meta, item) for key, item in kwargs.items() if key != "generator"}
+    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        kwargs |= {"device": torch.device("meta"), "pin_memory": None}
+    first = args[0] if args and isinstance(args[0], torch.Tensor) and not func._schema.is_mutable else None
+    # A real kernel may leave other strides than the meta kernel, so a view that works there must not fail here.
+    is_view = func is torch.ops.aten.view.default
+    results = torch.ops.aten.reshape.default(*args) if is_view else func(*args, **kwargs)
+
+    def layout(result: torch.Tensor) -> _Layout:
+        aliased = first is not None and (is_view or torch._C._is_alias_of(result, first))
+        return _Layout(type_of(result), result.stride(), aliased, result is first)
+
+    return layout(results) if isinstance(results, torch.Tensor) else [layout(result) for result in results]
