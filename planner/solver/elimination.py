@@ -6,7 +6,7 @@ copies (Dechter and Rish's mini-buckets), which gives a lower bound and a heuris
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,7 +88,8 @@ class Sweep:
             total = self.costs[offsets[node] : offsets[node + 1]]
             for bucket in buckets:
                 for factor, _ in bucket.inputs:
-                    total = total + self.factors[factor][:, *[choices[other] for other in scopes[factor][1:]]]
+                    index: Any = (slice(None), *[choices[other] for other in scopes[factor][1:]])
+                    total = total + self.factors[factor][index]
             choices[node] = int(total.argmin())
         return np.array(choices, np.intp)
 

@@ -25,12 +25,12 @@ class Mapping:
     positions: Ints
 
     def lift(self, choices: Ints) -> Ints:
-        return self.positions[self.starts[:-1] + np.append(choices, 0)[self.leader]]
+        return self.positions.take(self.starts[:-1] + np.append(choices, 0)[self.leader])
 
     def project(self, choices: Ints) -> Ints:
         """The inverse of `lift` after `restrict`, for choices that were kept."""
-        is_open = self.leader != FIXED
-        return first_minima((self.positions != np.repeat(choices, np.diff(self.starts))) * 1.0, self.starts)[is_open]
+        mismatches = self.positions != np.repeat(choices, np.diff(self.starts))
+        return first_minima(mismatches.astype(np.float64), self.starts).compress(self.leader != FIXED)
 
 
 def restrict(model: Model, keep: Mask) -> Mapping:
@@ -103,8 +103,10 @@ def _edges(model: Model, edges: Ints, leader: Ints, starts: Ints, positions: Int
     return firsts, seconds, table, np.concatenate(tables)
 
 
-def compose(outer: Mapping, inner: Mapping) -> Mapping:
+def compose(outer: Mapping | None, inner: Mapping) -> Mapping:
     """One mapping from the model that `outer` came from to the model of `inner`."""
+    if outer is None:
+        return inner
     leader = np.append(inner.leader, FIXED)[outer.leader]
     widths = np.append(inner.model.sizes, 1)[leader]
     middle = np.append(inner.positions, 0)[ranges(inner.starts[outer.leader], widths)]

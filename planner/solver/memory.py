@@ -60,10 +60,11 @@ class Memory:
     def profile(self, amounts: Floats) -> Floats:
         """The sum in each row, given an amount for each load."""
         rows = len(self.room)
-        return np.cumsum(sums(self.first, amounts, rows + 1) - sums(self.stop, amounts, rows + 1))[:rows]
+        changes: Floats = sums(self.first, amounts, rows + 1) - sums(self.stop, amounts, rows + 1)
+        return changes.cumsum()[:rows]
 
     def taken(self, choices: Ints) -> Floats:
-        return self.usage[self.starts[:-1] + choices[self.node]]
+        return self.usage.take(self.starts[:-1] + choices[self.node])
 
     def slack(self, choices: Ints) -> Floats:
         return self.room - self.profile(self.taken(choices))
@@ -74,7 +75,7 @@ class Memory:
 
     def rates(self, prices: Floats) -> Floats:
         """What each load pays per unit of usage at these prices per row."""
-        total = np.concatenate([[0.0], np.cumsum(prices)])
+        total: Floats = np.concatenate([[0.0], np.cumsum(prices)])
         return total[self.stop] - total[self.first]
 
     def charges(self, prices: Floats) -> Floats:
@@ -158,5 +159,5 @@ def worst_rows(slack: Floats) -> Ints:
     """The fullest row of each run of overflowing rows, fullest first."""
     over = np.flatnonzero(slack < 0)
     offsets = np.append(np.flatnonzero(np.diff(over, prepend=-2) > 1), len(over))
-    rows = over[offsets[:-1] + first_minima(slack[over], offsets)]
+    rows: Ints = over[offsets[:-1] + first_minima(slack[over], offsets)]
     return rows[np.argsort(slack[rows], kind="stable")]

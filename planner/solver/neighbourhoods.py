@@ -73,9 +73,13 @@ class Neighbourhoods:
         model, choices, random = self.progress.model, self.progress.choices, self.random
         assert choices is not None
         flat = model.offsets[:-1] + choices
-        appeal = (
-            self.regrets[flat] + random.random() ** 4 * model.memory.charges(self.prices)[flat]
-        ) ** random.uniform(0.3, 1)
+        if random.random() < 0.5:
+            appeal = self.regrets[flat] ** random.uniform(0.3, 1)
+        else:
+            # Nodes that can trade much memory at a fair price, which only pays if several trade at once.
+            charges = model.memory.charges(self.prices)
+            trades = np.abs(charges - charges[flat][model.owner]) - random.random() * self.regrets
+            appeal = np.maximum(np.maximum.reduceat(trades, model.offsets[:-1]), 0) ** random.uniform(0.5, 1.5)
         appeal += 0.1 * appeal.mean() or 1.0
         part_size = max(size // int(random.choice([1, 2, 4, 8])), 1)
         nodes: set[int] = set()

@@ -30,7 +30,8 @@ class Planes:
 
     def best_prices(self, last: Floats) -> tuple[Floats, float]:
         """The prices to try next, and a value that no prices' bound can exceed."""
-        from ortools.linear_solver import pywraplp  # Imported late: most small problems never get here.
+        # Imported late: most small problems never get here.
+        from ortools.linear_solver import pywraplp  # type: ignore[import-untyped]
 
         self.rows += [row for row in np.flatnonzero(last).tolist() if row not in self.rows]
         prices = np.zeros(len(last))

@@ -11,35 +11,32 @@ from planner.solver.model import Model
 from planner.solver.problem import Floats
 from planner.solver.progress import Clock
 
-ROUNDS = 4
+ROUNDS = 3
 LARGEST_COMPARISON = 2_000_000
 """Comparing all options of a node over one edge takes options x options x the neighbour's options."""
 
 
 def reduce(model: Model, clock: Clock) -> Mapping | None:
     """A smaller model in which every option has a partner on every edge, or None if there is no answer."""
-    mapping = restrict(model, np.ones(len(model.costs), np.bool_))
-    for step in range(ROUNDS):
+    mapping: Mapping | None = None
+    for step in range(ROUNDS + 1):
         clock.check()
-        before = len(mapping.model.costs)
-        alive = possible(mapping.model, mapping.model.costs < np.inf)
-        if alive is None:
+        alive = model.costs < np.inf
+        if step == ROUNDS - 1:
+            alive &= undominated(model, clock)
+        keep = possible(model, alive)
+        if keep is None:
             return None
-        mapping = compose(mapping, restrict(mapping.model, alive))
+        if mapping is None or not keep.all():
+            mapping = compose(mapping, restrict(model, keep))
         clock.check()
-        mapping = compose(mapping, contract(mapping.model))
+        # Contracting can leave options without a partner, so the last round only drops those.
+        if step < ROUNDS and (contracted := contract(mapping.model)):
+            mapping = compose(mapping, contracted)
         memory, _ = mapping.model.memory.compacted(np.zeros(len(mapping.model.memory.room)))
-        mapping = replace(mapping, model=replace(mapping.model, memory=memory))
-        clock.check()
-        keep = undominated(mapping.model, clock) if step < 2 else np.ones(len(mapping.model.costs), np.bool_)
-        alive = possible(mapping.model, keep & (mapping.model.costs < np.inf))
-        if alive is None:
-            return None
-        if not alive.all():
-            mapping = compose(mapping, restrict(mapping.model, alive))
-        if len(mapping.model.costs) > 0.9 * before:
-            break
-    return mapping if mapping.model.constant < np.inf and mapping.model.memory.room.min(initial=0) >= 0 else None
+        model = replace(mapping.model, memory=memory)
+        mapping = replace(mapping, model=model)
+    return mapping if model.constant < np.inf and model.memory.room.min(initial=0) >= 0 else None
 
 
 def possible(model: Model, alive: Mask) -> Mask | None:
@@ -82,8 +79,8 @@ def _supported(model: Model, alive: Mask) -> Mask:
     return np.frombuffer(b"".join(map(int.to_bytes, domains, sizes)), np.bool_)
 
 
-def contract(model: Model) -> Mapping:
-    """Merges each node into a neighbour whose every option allows it just one."""
+def contract(model: Model) -> Mapping | None:
+    """Merges each node into a neighbour whose every option allows it just one. None if there is no such node."""
     followers: dict[int, list[tuple[int, Ints]]] = {}
     forced: dict[int, list[Ints | None]] = {}
     starts = model.table.tolist()
@@ -95,6 +92,8 @@ def contract(model: Model) -> Mapping:
         for node, other, function in zip((first, second), (second, first), forced[starts[edge]], strict=True):
             if function is not None:
                 followers.setdefault(node, []).append((other, function))
+    if not followers:
+        return None
 
     leader = [-1] * len(model.sizes)
     positions = [np.arange(size) for size in model.sizes.tolist()]
@@ -142,8 +141,15 @@ def _undominated_options(costs: Floats, usage: Floats, tables: list[Floats]) -> 
     keep = np.ones(len(costs), np.bool_)
     if len(costs) * max([usage.size, len(costs), *[table.size for table in tables]]) > LARGEST_COMPARISON:
         return keep
-    better, worse = np.nonzero((usage[:, :, None] <= usage[:, None, :]).all(axis=0) & ~np.diag(keep))
     with np.errstate(invalid="ignore"):
+        # Few options survive the first test, in which each neighbour takes the partner that suits the rival best.
+        loss = costs[:, None] - costs
+        for table in tables:
+            against = table.take(table.argmin(axis=1), axis=1)
+            loss += against - against.diagonal()
+        better, worse = np.nonzero((loss <= 0) & (usage[:, :, None] <= usage[:, None, :]).all(axis=0) & ~np.diag(keep))
+        if not len(better):
+            return keep
         loss = costs[better] - costs[worse]
         for table in tables:
             # A partner that both options forbid gives no number, which fmax skips.

@@ -1,12 +1,14 @@
 """The search for large or wide models, in rounds that each take longer: relax, decode, repair, improve."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
 from planner.solver.annealing import Annealer
 from planner.solver.arrays import Ints
 from planner.solver.elimination import Elimination
+from planner.solver.moves import settle
 from planner.solver.narrowing import narrow
 from planner.solver.neighbourhoods import Neighbourhoods
 from planner.solver.progress import Progress
@@ -36,14 +38,19 @@ def improve(progress: Progress, effort: float) -> None:
         ):
             return
         length = 2 ** min(number, MOST_DOUBLINGS)
-        temperature = _cool(progress, annealer, TEMPERATURES[: 3 + number], FIRST_SWEEPS * length)
-        if progress.is_done:
-            return
+        is_small = len(model.sizes) <= MOST_NODES_TO_CLOSE
+        if number < MOST_DOUBLINGS or not is_small or progress.choices is None:
+            temperature = _cool(progress, annealer, TEMPERATURES[: 3 + number], FIRST_SWEEPS * length)
+            if progress.is_done:
+                return
+            decoded = _decode(annealer, temperature)
         neighbourhoods = Neighbourhoods(progress, annealer.prices, annealer.regrets, random)
-        _round_off(neighbourhoods, _decode(annealer, temperature))
+        _round_off(neighbourhoods, decoded)
         if effort > 0 and progress.choices is not None:
             _search_regions(neighbourhoods, length)
-        if len(model.sizes) <= MOST_NODES_TO_CLOSE and not progress.is_done and number > 0:
+            for _ in range(length // 4 if is_small else 0):
+                _start_afresh(neighbourhoods, decoded)
+        if is_small and not progress.is_done and number > 0:
             with progress.within(annealer.shifted(np.ones(len(model.costs), np.bool_)), progress.gap) as whole:
                 if progress.choices is not None:
                     whole.offer(progress.choices)
@@ -87,7 +94,8 @@ def _round_off(neighbourhoods: Neighbourhoods, choices: Ints) -> None:
     """Turns a decoded answer into one that fits, and crosses both with the best answer so far."""
     progress, model = neighbourhoods.progress, neighbourhoods.progress.model
     earlier = progress.choices
-    progress.offer(choices)
+    if model.cost(choices) < np.inf:
+        progress.offer(settle(model, choices, neighbourhoods.prices))
     for attempt in range(8):
         if progress.is_done or (attempt >= 2 and model.cost(choices) < np.inf):
             break
@@ -102,6 +110,20 @@ def _round_off(neighbourhoods: Neighbourhoods, choices: Ints) -> None:
         progress.offer(fitting)
     if earlier is not None and not progress.is_done:
         neighbourhoods.search(model.chosen(earlier) | model.chosen(fitting) | model.chosen(choices), work=0.3)
+
+
+def _start_afresh(neighbourhoods: Neighbourhoods, decoded: Ints) -> None:
+    """Where a few large options decide what fits, answers at other prices improve towards other combinations."""
+    progress, random = neighbourhoods.progress, neighbourhoods.random
+    if progress.is_done:
+        return
+    fresh = Progress(progress.model, progress.clock, progress.gap, bound=progress.bound)
+    prices = neighbourhoods.prices * np.exp(random.normal() + random.normal(size=len(neighbourhoods.prices)) / 2)
+    _round_off(replace(neighbourhoods, progress=fresh, prices=prices), decoded)
+    if fresh.choices is not None:
+        _search_regions(replace(neighbourhoods, progress=fresh), length=4)
+        neighbourhoods.search(progress.model.chosen(fresh.choices), work=0.3)
+        progress.offer(fresh.choices)
 
 
 def _search_regions(neighbourhoods: Neighbourhoods, length: int) -> None:
