@@ -73,7 +73,7 @@ def test_stopping_at_any_moment_keeps_the_best_answer(nodes):
         calls = itertools.count()
         return solve(problem, Budget(effort=np.inf, should_stop=lambda: next(calls) >= checks))
 
-    solutions = [stopped_after(checks) for checks in (0, 3, 12, 40, 300)]
+    solutions = [stopped_after(checks) for checks in (0, 3, 12, nodes + 60, nodes + 200)]
     assert (solutions[0].status, solutions[0].interrupted) == ("unknown", True)
     assert cost_of(problem, solutions[-1].choices) == pytest.approx(solutions[-1].cost)
     assert max(solution.lower_bound for solution in solutions) <= min(solution.cost for solution in solutions)
