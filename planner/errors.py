@@ -1,7 +1,8 @@
 """The refusals that users see. The CLI and the service map them to exit statuses and HTTP statuses."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ShardwrightError(Exception):
@@ -40,3 +41,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, with a leading space, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around imports that an optional dependency serves."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {error.name}, from the `{extra}` extra. In Shardwright's checkout, run: pip install '.[{extra}]'"
+        ) from None

@@ -199,10 +199,11 @@ class Plan(Schema):
         write_atomically(Path(path), self.to_json() + b"\n")
 
     def content_id(self) -> str:
-        """The hash that `id` must equal. Defaults are left out, so that a new optional field keeps old ids."""
-        hashed = {"program", "graph", "cluster", "training", "mode", "cost_model_version"}
-        content = self.__pydantic_serializer__.to_json(self, include=hashed, exclude_defaults=True)
-        return hashlib.sha256(content).hexdigest()[:32]
+        """The hash that `id` must equal. It skips what a file does not say, so a new optional field keeps old ids."""
+        to_json = self.__pydantic_serializer__.to_json
+        program = to_json(self, include={"program", "graph", "mode", "cost_model_version"}, exclude_defaults=True)
+        settings = to_json(self, include={"cluster", "training"}, exclude_unset=True)
+        return hashlib.sha256(program + settings).hexdigest()[:32]
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return [("id", self.id), ("summary", self.parallelism.summary), ("step_time_s", self.estimate.step_time_s)]

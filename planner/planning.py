@@ -1,11 +1,98 @@
 """From a request to a plan."""
 
-from planner.plan import Plan
+import time
+
+from planner.assembly import assemble
+from planner.errors import SearchError, needing_extra
+from planner.graph.analysis import analyse
+from planner.graph.schema import Graph
+from planner.graph.typed import infer_types
+from planner.layouts.links import links_of
+from planner.pins.resolve import resolve_pins
+from planner.plan import Plan, Search
 from planner.progress import Progress, no_progress
-from planner.request import Request
+from planner.request import Recipe, Request
+from planner.search.attempt import Effort, Outcome
+from planner.search.baselines import Priced, price_baselines
+from planner.search.context import Context
+from planner.search.driver import Driver
+from planner.search.leanest import leanest
+from planner.search.pipeline import Workload
+from planner.search.refusal import does_not_fit
+from planner.search.space import build_space
+
+OPTIMAL_GAP = 0.01
+NEAR_TIE = 1.003
+"""A standard recipe this close to the search's answer is the plan, being simpler."""
+SEARCH_SHARE_OF_TIME = 0.6
+BASELINES_SHARE_OF_TIME = 0.8
+LEAN_TRIES = 6
 
 
 def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
-    from planner.search.planning import run
+    graph = graph_of(request, progress)
+    start = time.monotonic()
 
-    return run(request, progress)
+    def deadline(share: float) -> float | None:
+        return None if request.time_limit_s is None else start + share * request.time_limit_s
+
+    progress("Analysing the graph", 0.05)
+    context = prepare(request, graph)
+    space = build_space(context.workload, request.recipe, request.mesh)
+    effort = Effort(deadline(SEARCH_SHARE_OF_TIME))
+    result = Driver(context, space, effort, lambda status, done: progress(status, 0.1 + 0.7 * min(done, 1))).run()
+    best = result.best or leanest(context, space, effort, LEAN_TRIES)
+    if best is None:
+        raise SearchError("The search found no way to run the graph. Remove some pins, or raise time_limit_s.")
+    progress("Pricing the baselines", 0.8)
+    effort.deadline = deadline(BASELINES_SHARE_OF_TIME)
+    is_free = not context.pins and request.mesh is None and request.recipe == Recipe()
+    baselines = price_baselines(context, effort) if best.priced.fits or is_free else []
+    best = _simplest(best, baselines) if is_free else best
+    if not best.priced.fits:
+        raise does_not_fit(request, context, best, effort)
+    progress("Writing the plan", 0.95)
+    objective_s = min(best.objective_s, result.best.objective_s) if result.best else best.objective_s
+    bound_s = min(result.lower_bound_s, objective_s) if result.best else min(result.lower_bound_s, _ideal_s(context))
+    gap = max(objective_s / bound_s - 1, 0.0) if bound_s > 0 else 0.0
+    search = Search(
+        status="optimal" if gap <= OPTIMAL_GAP else "feasible",
+        gap=gap,
+        space=_space_words(space.description, context),
+        objective_s=objective_s,
+        lower_bound_s=bound_s,
+        time_limit_reached=effort.interrupted,
+        problems_solved=effort.problems,
+    )
+    return assemble(graph, context.analysis, best.decisions, best.priced, search, [each.listed for each in baselines])
+
+
+def graph_of(request: Request, progress: Progress = no_progress) -> Graph:
+    if request.graph is not None:
+        return request.graph
+    assert request.model is not None
+    progress("Capturing the model", 0.0)
+    with needing_extra("hf"):
+        from planner.frontends.pytorch.huggingface import capture_spec
+    return capture_spec(request.model)
+
+
+def prepare(request: Request, graph: Graph) -> Context:
+    typed = infer_types(graph)
+    pins = resolve_pins(typed, request.strategies, request.cluster.device_count // (request.recipe.pp or 1))
+    return Context(Workload(analyse(typed, pins, request.mode, request.training), links_of(request.cluster)), pins)
+
+
+def _simplest(searched: Outcome, baselines: list[Priced]) -> Outcome:
+    fitting = [outcome for outcome in (*(each.outcome for each in baselines), searched) if outcome.priced.fits]
+    fastest_s = min((outcome.step_time_s for outcome in fitting), default=0.0)
+    return next((outcome for outcome in fitting if outcome.step_time_s <= NEAR_TIE * fastest_s), searched)
+
+
+def _ideal_s(context: Context) -> float:
+    return float(context.workload.before_s[-1]) / context.links.cluster.device_count
+
+
+def _space_words(meshes: str, context: Context) -> str:
+    folded = ", with one strategy for the copies of an op in repeated blocks" if context.analysis.folding.runs else ""
+    return f"Strategies, ZeRO, recomputation and micro-batches on {meshes}{folded}, in the solver's additive model of time and memory."

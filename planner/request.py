@@ -1,13 +1,15 @@
 """The one request schema, for HTTP, files and Python."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from cost_models import Cluster
+from planner.errors import InvalidInputError
 from planner.graph.schema import Graph, Name, to_json_numbers
-from planner.schema import Schema
+from planner.schema import Schema, validate
 from planner.tensors import spell_dtype
 
 MAX_MESH_AXES = 4
@@ -108,3 +110,12 @@ class Request(Schema):
             if (recipe.dp or 1) * (recipe.fsdp or 1) % (recipe.ep or 1):
                 raise ValueError(f"recipe: ep {recipe.ep} must divide dp*fsdp.")
         return self
+
+
+def request_from(request: Request | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Request:
+    """A request from an object or a mapping, with `fields` added to it."""
+    if request is not None and not isinstance(request, Request | Mapping):
+        raise InvalidInputError(
+            f"A request is a dict or a Request, not a {type(request).__name__}. Write plan(graph=..., cluster=...)."
+        )
+    return validate(Request, {**dict(request or {}), **fields})

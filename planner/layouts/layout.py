@@ -9,13 +9,15 @@ The backward of the reshard A -> B is the reshard B.dual() -> A.dual(), so no ba
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from planner.layouts.mesh import AxisMap, Mesh
 
 Span = tuple[int, int]
+COPY, SHARED, PARTIAL = -1, -2, -3
+"""The states I, R and P as numbers. The state S is the dim that the axis cuts."""
 
 
 def chunks(size: int, count: int) -> tuple[Span, ...]:
@@ -76,6 +78,25 @@ class Layout:
     def replicated(cls, mesh: Mesh, rank: int) -> "Layout":
         return cls(mesh, (WHOLE,) * rank)
 
+    @classmethod
+    def from_states(cls, mesh: Mesh, rank: int, states: Sequence[int]) -> "Layout":
+        """Where several axes cut one dim, the outer one is the major one."""
+
+        def axes(wanted: int) -> tuple[int, ...]:
+            return tuple(axis for axis, state in enumerate(states) if state == wanted)
+
+        return cls(mesh, tuple(Cut(axes(dim)) for dim in range(rank)), axes(PARTIAL), axes(SHARED))
+
+    def states(self) -> tuple[int, ...]:
+        states = {axis: dim for dim, cut in enumerate(self.cuts) for axis in cut.axes}
+        states |= dict.fromkeys(self.partial, PARTIAL) | dict.fromkeys(self.shared, SHARED)
+        return tuple(states.get(axis, COPY) for axis in range(len(self.mesh.shape)))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether `states` tells all about it."""
+        return all(cut.is_plain and list(cut.axes) == sorted(cut.axes) for cut in self.cuts)
+
     @property
     def cut_axes(self) -> tuple[int, ...]:
         return tuple(axis for cut in self.cuts for axis in cut.axes)
@@ -131,12 +152,24 @@ class Layout:
         if mesh == self.mesh:
             return self
         coarse = self.canonical()
+        if not (coarse.cut_axes or coarse.partial or coarse.shared):
+            return Layout(mesh, coarse.cuts)
         parts = mesh.refining(coarse.mesh)
         return None if parts is None else coarse.renumbered(mesh, parts)
 
     def canonical(self) -> "Layout":
         """The same layout on the coarsest mesh, in natural order where possible, so that equal layouts compare equal."""
         return _canonical(self)
+
+
+def nested_cut(size: int, mesh: Mesh, outer: Cut, inner_axes: tuple[int, ...]) -> Cut:
+    """Cuts each tile of `outer` again, as DTensor does."""
+    outer_count, inner_count = mesh.count(outer.axes), mesh.count(inner_axes)
+    if outer.is_plain and (outer_count == 1 or size % (outer_count * inner_count) == 0):
+        return Cut(outer.axes + inner_axes)
+    spans = (outer.spans(size, outer_count, tile)[0] for tile in range(outer_count))
+    tiles = [(start + a, start + b) for start, stop in spans for a, b in chunks(stop - start, inner_count)]
+    return Cut.with_tiles(outer.axes + inner_axes, tiles, size)
 
 
 @lru_cache(maxsize=65_536)
@@ -146,8 +179,8 @@ def _canonical(layout: Layout) -> Layout:
     mesh = layout.mesh
     if not (layout.cut_axes or layout.partial or layout.shared):
         mesh = Mesh(mesh.shape)
-    roles: dict[int, tuple[object, int]] = {axis: ("P", 0) for axis in layout.partial}
-    roles |= {axis: ("R", 0) for axis in layout.shared}
+    roles: dict[int, tuple[object, int]] = dict.fromkeys(layout.partial, ("P", 0))
+    roles |= dict.fromkeys(layout.shared, ("R", 0))
     live = [axis for axis, size in enumerate(mesh.shape) if size > 1]
     for dim, cut in enumerate(layout.cuts):
         # Neighbours on the mesh merge only if they are also neighbours, in the same order, in the cut.

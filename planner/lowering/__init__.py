@@ -1,0 +1,1 @@
+"""From decisions to the program that every device runs."""

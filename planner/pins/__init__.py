@@ -1,0 +1,1 @@
+"""Users' strategies: reading each notation, matching names, and printing layouts back."""

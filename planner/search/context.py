@@ -1,0 +1,116 @@
+"""What all configurations of one search share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.graph.analysis import Analysis, Flow, Reader
+from planner.layouts.links import Links
+from planner.layouts.mesh import Mesh
+from planner.pins.resolve import Pins
+from planner.pricing.kernels import has_large_tape
+from planner.search.choices import Reshards
+from planner.search.moments import Positions, Pressure
+from planner.search.pipeline import Workload
+from planner.search.roles import Traits, traits_of
+
+TAPE = -2
+"""In place of an operand: what a kernel keeps for itself."""
+
+
+class Saved(NamedTuple):
+    """What the copies of one op keep for the backward, of one operand."""
+
+    holder: Reader
+    names: Sequence[str]
+    """The tensors, or for tapes the ops, in order."""
+    positions: Positions
+    chain: Sequence[str]
+    """The templates that run again if it is dropped; none if it cannot be."""
+    is_cheap: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    workload: Workload
+    pins: Pins
+    """The analysis's pins, or none when a baseline is priced."""
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.workload.analysis
+
+    @property
+    def links(self) -> Links:
+        return self.workload.links
+
+    @cached_property
+    def traits(self) -> Mapping[str, Traits]:
+        return {name: traits_of(self.analysis, name) for name in self.analysis.copies}
+
+    @cached_property
+    def positions(self) -> Mapping[str, Positions]:
+        """Of each template's copies."""
+        position = self.analysis.folding.position
+        return {name: np.array([position[copy] for copy in copies]) for name, copies in self.analysis.copies.items()}
+
+    @cached_property
+    def pressure(self) -> Pressure:
+        return Pressure.of(self.analysis)
+
+    @cached_property
+    def _reshards(self) -> dict[Mesh, Reshards]:
+        return {}
+
+    def reshards(self, mesh: Mesh) -> Reshards:
+        if mesh not in self._reshards:
+            self._reshards[mesh] = Reshards(mesh, self.links)
+        return self._reshards[mesh]
+
+    @cached_property
+    def weight_positions(self) -> Mapping[int, Positions]:
+        """For each flow of weights, where they are read."""
+        graph, position = self.analysis.graph, self.analysis.folding.position
+        return {
+            number: np.array([position[op] for name in flow.tensors for op, _ in graph.readers[name]], np.int64)
+            for number, flow in enumerate(self.analysis.flows)
+            if self.analysis.is_weight(flow.tensors[0])
+        }
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        analysis = self.analysis
+        return sum(source.type.bytes for name, source in analysis.graph.sources.items() if analysis.is_weight(name))
+
+    def flow(self, name: str) -> Flow:
+        return self.analysis.flows[self.analysis.flow_of[name]]
+
+    @cached_property
+    def saved(self) -> Sequence[Saved]:
+        analysis, template, position = self.analysis, self.analysis.folding.template, self.analysis.folding.position
+        nodes = analysis.graph.nodes
+        groups: dict[tuple[Reader, bool], list[tuple[str, str]]] = {}
+        for root, (op, operand) in analysis.saved.items():
+            if not analysis.is_weight(root):
+                groups.setdefault(((template[op], operand), root not in analysis.anchors), []).append((root, op))
+        for name, copies in analysis.copies.items():
+            if nodes[name].rule.kept and any(analysis.wanted[name]):
+                groups[(name, TAPE), has_large_tape(nodes[name].rule, analysis.training)] = [(op, op) for op in copies]
+        found = []
+        for (holder, can_drop), members in groups.items():
+            chain = list(dict.fromkeys(template[op] for op in analysis.chain(members[-1][0]))) if can_drop else []
+            chain = chain[:1] if holder[1] == TAPE else chain
+            is_cheap = not any(nodes[op].rule.products or (nodes[op].rule.scores and holder[1] != TAPE) for op in chain)
+            found.append(
+                Saved(
+                    holder,
+                    [name for name, _ in members],
+                    np.array([position[op] for _, op in members]),
+                    chain,
+                    is_cheap,
+                )
+            )
+        return found

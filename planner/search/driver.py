@@ -1,0 +1,201 @@
+"""Best-first search over configurations.
+
+Each waits in a queue under a lower bound on its step time. Taking one from the front tightens its bound, by ever more
+work: perfect scaling with the pipeline's bubble; one micro-batch's ops and reshards; the whole problem; and last the
+lowered program's real memory. The search ends when the best checked plan is within the gap of every bound left.
+"""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from planner.graph.folding import SMALL_GRAPH_OPS
+from planner.pricing.kernels import OPTIMIZER_STATES, master_dtype
+from planner.progress import Progress, no_progress
+from planner.search.attempt import Attempt, Effort, Outcome
+from planner.search.context import Context
+from planner.search.problem import Formulation
+from planner.search.space import Axes, Configuration, Space
+from planner.solver import Budget, Solution
+from planner.tensors import ITEM_BYTES
+
+GAP = 0.008
+"""Under the 1% that a plan calls optimal, with room for rounding."""
+SOLVER_GAP = 0.004
+MAX_WORK = 400_000
+MAX_CHECKS = 6
+
+
+class _Next(IntEnum):
+    CHECK = 0
+    SOLVE_CLOSELY = 1
+    SOLVE = 2
+    RELAX = 3
+
+
+@dataclass(order=True)
+class _Entry:
+    key: float
+    next: _Next
+    order: int
+    attempt: Attempt = field(compare=False)
+    bound: float = field(compare=False)
+    solution: Solution | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    best: Outcome | None
+    lower_bound_s: float
+    is_complete: bool
+    """False if work or time ran out with configurations still open."""
+
+
+class Driver:
+    def __init__(
+        self,
+        context: Context,
+        space: Space,
+        effort: Effort,
+        progress: Progress = no_progress,
+        gap: float = GAP,
+        max_work: int = MAX_WORK,
+    ) -> None:
+        self.context, self.space, self.effort, self.progress = context, space, effort, progress
+        self.gap = gap if len(context.analysis.graph.nodes) > SMALL_GRAPH_OPS else 1e-9
+        self.limit = float(context.links.cluster.usable_bytes)
+        self.max_work = effort.work + max_work
+        self.best: Outcome | None = None
+        self.checked: list[float] = []
+        """The lower bounds of the configurations that were checked."""
+        self.queue: list[_Entry] = []
+        self._relaxed: dict[tuple[object, ...], float] = {}
+        self._unlimited: dict[Axes, tuple[int, float]] = {}
+        """For a mesh without a pipeline, a number of micro-batches and its time without a memory limit."""
+
+    def run(self) -> Result:
+        if least_state_bytes(self.context) > self.limit:
+            return Result(None, math.inf, True)
+        for order, configuration in enumerate(self.space.configurations):
+            attempt = Attempt(self.context, configuration, self.space.recipe, self.effort, min(self.gap, SOLVER_GAP))
+            ideal_s = self.context.workload.before_s[-1] / (configuration.micro_batches * configuration.axes.mesh.size)
+            # Equal bounds must stay equal after rounding, so that the order of the space decides among them.
+            bound = float(f"{ideal_s * self._weight(configuration):.9e}")
+            self.queue.append(_Entry(bound, _Next.RELAX, order, attempt, bound))
+        heapq.heapify(self.queue)
+        steps: list[Callable[[_Entry], None]] = [self._check, self._solve_closely, self._solve, self._relax]
+        start = self.effort.work
+        while self.queue and self.queue[0].key < self._target() and not self._is_spent():
+            entry = heapq.heappop(self.queue)
+            steps[entry.next](entry)
+            self.progress(self._status(), (self.effort.work - start) / (self.max_work - start))
+        is_complete = not self.queue or self.queue[0].key >= self._target()
+        self.effort.interrupted |= not is_complete and self.effort.is_late
+        while (
+            self.best is None
+            and len(self.checked) < MAX_CHECKS
+            and (solved := [each for each in self.queue if each.solution and each.solution.choices])
+        ):
+            self.queue.remove(entry := min(solved, key=lambda each: each.solution.cost if each.solution else math.inf))
+            self._check(entry)
+        return Result(
+            self.best, min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf), is_complete
+        )
+
+    def _status(self) -> str:
+        best = f", best {self.best.step_time_s:.4g} s a step" if self.best else ""
+        return f"Searching: {self.effort.problems} problems solved{best}"
+
+    def _is_spent(self) -> bool:
+        has_answer = (
+            self.best is not None or any(entry.solution and entry.solution.choices for entry in self.queue)
+            if self.effort.is_late
+            else False
+        )
+        return self.effort.work > self.max_work or len(self.checked) >= MAX_CHECKS or has_answer
+
+    def _target(self) -> float:
+        """A configuration whose bound reaches this cannot gain more than the gap."""
+        return self.best.objective_s / (1 + self.gap) if self.best else math.inf
+
+    def _cutoff(self) -> float:
+        """The same, counting on the answers that wait to be checked."""
+        return min([self._target(), *(entry.key for entry in self.queue if entry.next == _Next.CHECK)])
+
+    def _weight(self, configuration: Configuration) -> float:
+        partition = self.context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
+        return partition.weight(configuration.virtual_stages, configuration.micro_batches)
+
+    def _requeue(self, entry: _Entry, bound: float, next_: _Next) -> None:
+        entry.bound, entry.next = max(entry.bound, bound), next_
+        entry.key = entry.solution.cost / (1 + self.gap) if entry.solution and next_ == _Next.CHECK else entry.bound
+        if entry.key > self._cutoff():
+            entry.attempt.forget()
+        if math.isfinite(entry.key):
+            heapq.heappush(self.queue, entry)
+
+    def _relax(self, entry: _Entry) -> None:
+        axes, ranks, _, count = configuration = entry.attempt.configuration
+        if len(self.space.configurations) == 1:
+            return self._solve(entry)
+        if ranks > 1:
+            # Configurations differ in little but their weight if they give each replica the same micro-batch.
+            inner = tuple(pair for pair in zip(axes.mesh.shape, axes.kinds, strict=True) if pair[1] != "data")
+            key = (inner, axes.replicas * count)
+            if key not in self._relaxed:
+                problem = Formulation(self.context, configuration, self.space.recipe, relaxed=True).problem()
+                self._relaxed[key] = self.effort.solve(problem, Budget(self.gap, effort=0)).lower_bound
+            return self._requeue(entry, self._relaxed[key] * self._weight(configuration), _Next.SOLVE)
+        # More micro-batches are never faster, so they pay only by saving memory.
+        known = self._unlimited.get(axes)
+        if known and known[0] < count and known[1] > entry.bound:
+            return self._requeue(entry, known[1], _Next.RELAX)
+        self._unlimited[axes] = (count, bound := entry.attempt.without_limit().lower_bound)
+        return self._requeue(entry, bound, _Next.SOLVE)
+
+    def _solve(self, entry: _Entry) -> None:
+        solution = entry.solution = entry.attempt.roughly(self.limit, cutoff := self._cutoff())
+        if solution.choices and solution.cost < cutoff:
+            self.effort.memory_price = solution.memory_price
+        is_done = (
+            solution.status == "optimal" and solution.choices and not entry.attempt.model.drops_any(solution.choices)
+        )
+        self._requeue(
+            entry,
+            solution.lower_bound if solution.status != "infeasible" else math.inf,
+            _Next.CHECK if is_done else _Next.SOLVE_CLOSELY,
+        )
+
+    def _solve_closely(self, entry: _Entry) -> None:
+        cutoff = self._cutoff()
+        solution = entry.attempt.closely(self.limit, entry.solution, cutoff)
+        if solution.lower_bound >= cutoff:
+            self._requeue(
+                entry, solution.lower_bound if solution.status != "infeasible" else math.inf, _Next.SOLVE_CLOSELY
+            )
+        elif solution.choices:
+            entry.solution = solution
+            self._requeue(entry, solution.lower_bound, _Next.CHECK)
+
+    def _check(self, entry: _Entry) -> None:
+        assert entry.solution is not None
+        outcome, bound = entry.attempt.fitted(entry.solution)
+        entry.attempt.forget()
+        self.checked.append(bound if outcome else math.inf)
+        if outcome and (self.best is None or outcome.step_time_s < self.best.step_time_s):
+            self.best = outcome
+
+
+def least_state_bytes(context: Context) -> float:
+    """Weights, gradients and optimizer state, spread evenly over all devices."""
+    analysis, total = context.analysis, 0.0
+    for name, source in analysis.graph.sources.items():
+        if analysis.is_weight(name):
+            trained = name in analysis.differentiated
+            copies = 1 + trained * (1 + OPTIMIZER_STATES[analysis.training.optimizer])
+            total += (
+                copies * math.prod(source.shape) * ITEM_BYTES[master_dtype(source.dtype, trained, analysis.training)]
+            )
+    return total / context.links.cluster.device_count

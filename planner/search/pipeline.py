@@ -1,0 +1,130 @@
+"""Cuts a graph into balanced pipeline stages."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.graph.analysis import Analysis
+from planner.layouts.links import Links
+from planner.pricing.kernels import Tile, kernel_seconds
+from planner.search.choices import Floats
+
+MAX_CUTS_OUTSIDE_BLOCKS = 256
+FUSED_SHARE = 0.35
+"""What is left of a pointwise op's time when it is compiled into its reader."""
+
+
+class Partition(NamedTuple):
+    starts: tuple[int, ...]
+    slowest_share: float
+    """The busiest pipeline rank's share of the work."""
+
+    def weight(self, virtual_stages: int, micro_batches: int) -> float:
+        """The step time, per second that one micro-batch takes to pass through all stages. It includes the bubble."""
+        return micro_batches * self.slowest_share + (1 - self.slowest_share) / virtual_stages
+
+
+@dataclass
+class Workload:
+    """Each op's time if one device ran the whole batch. No split does better than its share of this."""
+
+    analysis: Analysis
+    links: Links
+
+    def __post_init__(self) -> None:
+        self._partitions: dict[tuple[int, int], Partition] = {}
+
+    def fused_share(self, name: str) -> float:
+        graph = self.analysis.graph
+        if not self.analysis.training.compile or graph.nodes[name].rule.family != "pointwise":
+            return 1.0
+        readers = {graph.nodes[op].rule.family for op, _ in graph.readers[name]}
+        return FUSED_SHARE if readers <= {"pointwise", "reduction"} else 1.0
+
+    @cached_property
+    def seconds(self) -> Floats:
+        """Forward and backward, by position. What runs only once a step counts as free."""
+        analysis, by_template = self.analysis, {}
+        for name in analysis.copies:
+            rule = analysis.graph.nodes[name].rule
+            passes = kernel_seconds(rule, Tile.whole(rule), analysis.wanted[name], self.links.device, analysis.training)
+            by_template[name] = 0.0 if analysis.runs_once(name) else float(sum(passes)) * self.fused_share(name)
+        return np.array([by_template[template] for template in analysis.folding.template.values()])
+
+    @cached_property
+    def before_s(self) -> Floats:
+        """For each position, and the end, the time of all earlier ops."""
+        return np.concatenate([[0.0], np.cumsum(self.seconds)])
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """Where a stage may start: between blocks, or elsewhere where it would have work of its own."""
+        analysis, folding = self.analysis, self.analysis.folding
+        loose = sum(stop - start for start, stop in folding.gaps())
+        candidates = folding.boundaries(1 + loose // MAX_CUTS_OUTSIDE_BLOCKS)
+        heavy = np.cumsum(
+            [
+                0,
+                *(
+                    bool(node.rule.products or node.rule.scores) and node.name not in analysis.data
+                    for node in folding.nodes
+                ),
+            ]
+        )
+        best: dict[int, int] = {0: 0}
+        for position in candidates:
+            done = int(heavy[position])
+            if 0 < done < heavy[-1] and (
+                done not in best or folding.crossing_bytes[position] < folding.crossing_bytes[best[done]]
+            ):
+                best[done] = position
+        return sorted(best.values()) if not analysis.graph.updates else [0]
+
+    def partition(self, ranks: int, virtual_stages: int) -> Partition:
+        key = (ranks, virtual_stages)
+        if key not in self._partitions:
+            starts = self._balanced(ranks * virtual_stages)
+            stage_s = np.diff(self.before_s[[*starts, -1]])
+            share = stage_s.reshape(virtual_stages, ranks).sum(0).max() / stage_s.sum() if stage_s.any() else 1.0
+            self._partitions[key] = Partition(starts, float(share))
+        return self._partitions[key]
+
+    @cached_property
+    def _handed_on(self) -> tuple[list[str], Floats, Floats]:
+        """The template, position and last reader's position of each result that a stage may have to send."""
+        analysis, position = self.analysis, self.analysis.folding.position
+        last = {name: at for at, node in enumerate(analysis.folding.nodes) for name in node.inputs if name in position}
+        names = [name for name in last if name not in analysis.data]
+        spans = np.array([(position[name], last[name]) for name in names], float).reshape(-1, 2)
+        return [analysis.folding.template[name] for name in names], spans[:, 0], spans[:, 1]
+
+    def crossings(self, ranks: int, virtual_stages: int) -> Counter[str]:
+        """For each template, how many stage boundaries its copies' results cross."""
+        templates, made, read = self._handed_on
+        starts = self.partition(ranks, virtual_stages).starts
+        crossed = np.searchsorted(starts, read, side="right") - np.searchsorted(starts, made, side="right")
+        return Counter(templates[each] for each in np.repeat(np.arange(len(made)), crossed).tolist())
+
+    def _balanced(self, stages: int) -> tuple[int, ...]:
+        """Minimises the sum of a high power of the stages' times: the slowest stage first, and then the rest."""
+        if stages == 1:
+            return (0,)
+        edges = np.array([*self.cuts, len(self.seconds)])
+        crossing = self.analysis.folding.crossing_bytes[edges]
+        message_s = self.links.between_stages(1)[1] * self.links.device.overlap_cost * crossing
+        seconds = (
+            self.before_s[edges][None, :] - self.before_s[edges][:, None] + message_s[None, :] + message_s[:, None]
+        )
+        cost = np.where(edges[None, :] > edges[:, None], (seconds * stages / self.before_s[-1]) ** 8, np.inf)
+        best, parents = cost[0], []
+        for _ in range(stages - 1):
+            totals = best[:, None] + cost
+            parents.append(totals.argmin(0))
+            best = totals.min(0)
+        chosen = [len(edges) - 1]
+        for parent in reversed(parents):
+            chosen.append(int(parent[chosen[-1]]))
+        return (0, *edges[chosen[:0:-1]].tolist())

@@ -1,0 +1,31 @@
+"""The `shardwright` command. Exit status: 0 done, 1 failed or cannot fit, 2 bad input."""
+
+import sys
+
+import typer
+
+from planner.errors import InvalidInputError, ShardwrightError
+from shardwright.commands import calibrate, plan, serve, solve
+
+app = typer.Typer(
+    help="Plans how to shard a model over a cluster, and runs the plan with PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    plan.plan,
+    solve.solve,
+    calibrate.calibrate,
+    serve.serve,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except ShardwrightError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInputError) else 1)
