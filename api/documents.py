@@ -9,29 +9,29 @@ from planner.errors import InvalidInputError
 
 MAX_NESTING = 32
 MAX_VALUES = 4_000_000
+MAX_ITEMS = 250_000
+_TOO_DEEP = f"The body is nested deeper than the limit of {MAX_NESTING} levels."
 
 
 def parse_json(body: bytes) -> Any:
     # Counted before parsing, because three bytes of empty list become a hundred of memory.
     if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise InvalidInputError(f"The body has more than the limit of {MAX_VALUES:,} JSON values.")
-    too_deep = InvalidInputError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
     try:
         document = pydantic_core.from_json(body.decode(json.detect_encoding(body)))
     except ValueError as error:
-        if "recursion limit" in str(error):
-            raise too_deep from None
-        raise InvalidInputError(f"The body is not valid JSON: {error}.") from None
-    if _nesting(document) > MAX_NESTING:
-        raise too_deep
+        too_deep = "recursion limit" in str(error)
+        raise InvalidInputError(_TOO_DEEP if too_deep else f"The body is not valid JSON: {error}.") from None
+    _check_containers(document)
     return document
 
 
-def _nesting(document: object) -> int:
-    depth = 0
+def _check_containers(document: object) -> None:
     level: list[Any] = [document] if isinstance(document, dict | list) else []
-    while level:
-        depth += 1
+    for _ in range(MAX_NESTING):
+        if max(map(len, level), default=0) > MAX_ITEMS:
+            raise InvalidInputError(f"A list or object in the body has more than the limit of {MAX_ITEMS:,} items.")
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
         level = [child for child in children if isinstance(child, dict | list)]
-    return depth
+    if level:
+        raise InvalidInputError(_TOO_DEEP)

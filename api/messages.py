@@ -75,13 +75,15 @@ class RunReport(BaseModel):
     verification: dict[str, JsonValue] | None
     device: Label
     backend: Label
-    outputs: Id = Field(
-        description="The id of the outputs or trained weights, which another run can take as `tensors`."
+    outputs: Id | None = Field(
+        description="The id of the outputs or trained weights, which another run can take as `tensors`. "
+        "It is null, with a warning, if they are over the limit on tensor files."
     )
+    warnings: list[str] = []
 
 
 class RunResult(RunReport):
-    outputs_url: str = Field(description="The outputs or trained weights, as safetensors.")
+    outputs_url: str | None = Field(description="The outputs or trained weights, as safetensors.")
 
 
 class Job(BaseModel):
@@ -123,6 +125,7 @@ class Lease(BaseModel):
     plan_id: str
     run: RunRequest
     heartbeat_s: float = Field(description="The lease is kept by a heartbeat this often.")
+    max_outputs_bytes: int
 
 
 class Setback(Body):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from planner.errors import RunError
 from planner.loading import plan_from_dict
 from planner.plan import Plan
 from planner.progress import Progress, no_progress
-from planner.request import Request
-from planner.schema import validate
+from planner.request import Request, request_from
 from shardwright.connection import LONG_POLL_S, Connection, ServiceError, error_from_problem
 
 __all__ = ["Client", "ServiceError"]
@@ -30,10 +30,10 @@ class Client:
         self._connection = Connection(url, token, retry_s)
 
     def plan(
-        self, request: Request | Mapping[str, Any] | None = None, *, progress: Progress = no_progress, **fields: Any
+        self, request: Request | Mapping[str, Any] | None = None, /, *, progress: Progress = no_progress, **fields: Any
     ) -> Plan:
         """As `shardwright.plan`. Every rank may call it: identical requests share one search and get one plan."""
-        body = _self_contained(validate(Request, {**dict(request or {}), **fields}))
+        body = _self_contained(request_from(request, fields))
         response = self._connection.call("POST", "/v1/plans", body, wait=_poll_s(progress))
         if response.status_code == 202:
             response = self._connection.call("GET", self._result(response.json(), progress)["url"])
@@ -79,6 +79,8 @@ class Client:
         except KeyboardInterrupt:
             self._connection.call("POST", f"/v1/jobs/{job['id']}/cancel")
             raise
+        if outputs and not result["outputs"]:
+            raise RunError(f"The run {job['id']} succeeded, but: {' '.join(result['warnings'])}")
         if outputs:
             self._connection.download(f"/v1/tensors/{result['outputs']}", Path(outputs))
         return result

@@ -63,7 +63,8 @@ def renew_lease(service: CurrentService, attempt: CurrentAttempt, progress: JobP
 @router.post(f"{_ATTEMPT}/result", status_code=204)
 def finish_run(service: CurrentService, attempt: CurrentAttempt, report: RunReport) -> None:
     """Ends the run, and records its measurement on the plan."""
-    require_upload(service, "outputs", report.outputs)
+    if report.outputs:
+        require_upload(service, "outputs", report.outputs)
     service.runs.finish(attempt, report)
     service.watcher.look_now()
 

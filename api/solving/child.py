@@ -71,7 +71,7 @@ def _answer(connection: Connection, planner: Planner, payload: bytes) -> None:
             Problem.of(500, f"The planner failed with {type(error).__name__}. The service's log has the cause."),
         )
     else:
-        _send(connection, _summarize(plan))
+        _send(connection, summarize(plan))
         connection.send_bytes(compressed)
 
 
@@ -79,7 +79,7 @@ def _send(connection: Connection, content: JobProgress | PlanSummary | Problem) 
     connection.send_bytes(Message(content=content).model_dump_json().encode())
 
 
-def _summarize(plan: Plan) -> PlanSummary:
+def summarize(plan: Plan) -> PlanSummary:
     return PlanSummary(
         id=plan.id,
         name=plan.graph.name,

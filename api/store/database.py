@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
-from planner.errors import InvalidInputError, MissingExtraError, ShardwrightError
+from planner.errors import InvalidInputError, ShardwrightError, needing_extra
 
 _MIGRATION_LOCK = 0x5348415244
 _URL_HINT = "Set SHARDWRIGHT_DATABASE_URL to sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME."
@@ -121,7 +121,5 @@ def _open_postgresql(url: URL) -> Engine:
     if url.get_backend_name() not in ("postgres", "postgresql"):
         raise InvalidInputError(f"The database kind {url.get_backend_name()!r} is not supported. {_URL_HINT}")
     url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **url.query})
-    try:
+    with needing_extra("postgres"):
         return create_engine(url, pool_pre_ping=True, hide_parameters=True)
-    except ImportError:
-        raise MissingExtraError("PostgreSQL needs Shardwright's `postgres` extra. Install it.") from None

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, and_, delete, exists, insert, select, upda
 
 from api.messages import Job, JobProgress, Lease, RunReport, RunRequest, RunResult, Setback, Worker
 from api.problems import Problem
-from api.settings import Settings
+from api.settings import GIB, Settings
 from api.store.database import Database, Now
 from api.store.jobs import Attempt, JobStore, end_jobs, requeue_jobs
 from api.store.tables import declines, jobs, measurements, workers
@@ -57,6 +57,7 @@ class RunStore:
             plan_id=claim.plan_id,
             run=RunRequest.model_validate_json(claim.payload),
             heartbeat_s=self._settings.heartbeat_s,
+            max_outputs_bytes=int(self._settings.max_tensors_gib * GIB),
         )
 
     def heartbeat(self, attempt: Attempt, progress: JobProgress) -> None:
@@ -64,7 +65,8 @@ class RunStore:
         self._database.write(update(workers).where(workers.c.id == worker_id).values(seen_at=Now()))
 
     def finish(self, attempt: Attempt, report: RunReport) -> None:
-        result = RunResult.model_validate({**report.model_dump(), "outputs_url": f"/v1/tensors/{report.outputs}"})
+        outputs_url = report.outputs and f"/v1/tensors/{report.outputs}"
+        result = RunResult.model_validate({**report.model_dump(), "outputs_url": outputs_url})
         with self._jobs.holding(attempt) as (connection, job):
             if job.kind != "run":
                 raise InvalidInputError(f"The job {job.id} is not a run.")

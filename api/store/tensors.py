@@ -41,7 +41,8 @@ class TensorStore:
         """Restarts the file's retention period and returns its size in bytes, if it exists."""
         statement = update(tensor_files).where(tensor_files.c.id == file_id, tensor_files.c.complete)
         with self._database.transaction() as connection:
-            return connection.scalar(statement.values(used_at=Now()).returning(tensor_files.c.size_bytes))
+            sizes = connection.execute(statement.values(used_at=Now()).returning(tensor_files.c.size_bytes))
+            return sizes.scalar()
 
     def chunks(self, file_id: str, size_bytes: int) -> Iterator[bytes]:
         query = select(tensor_chunks.c.data).where(tensor_chunks.c.file_id == file_id)
