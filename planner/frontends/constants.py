@@ -25,8 +25,15 @@ UNARY: dict[str, Callable[..., Any]] = {
 BINARY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "maximum", "minimum", "floor_divide", "remainder")},
     **{name: getattr(np, name) for name in ("logical_and", "logical_or", "logical_xor")},
-    "sub": np.subtract, "mul": np.multiply, "div": np.true_divide, "pow": np.power,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.true_divide,
+    "pow": np.power,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
     "ge": np.greater_equal,
 }
 

@@ -1,14 +1,12 @@
 """From naively built values to the graph that the search wants."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from planner.errors import CaptureError
 from planner.frontends.builder import Builder, Value, ancestry, readers_of
 from planner.frontends.naming import hoist_shared, name_values
 from planner.frontends.rewrites import RECOGNISE, SIMPLIFY, fused
 from planner.graph.schema import MAX_OPS, Buffer, Graph, Input, Op, Parameter
-
-Override = Callable[[Builder, Value, Mapping[Value, Value]], Value | None]
 
 
 def finish(
@@ -60,7 +58,7 @@ def finish(
     )
 
 
-def _rebuild(results: Sequence[Value], builder: Builder, override: Override | None = None) -> list[Value]:
+def _rebuild(results: Sequence[Value], builder: Builder, override: fused.Override | None = None) -> list[Value]:
     """Builds every op again through the builder's rewrites, dropping those that no result needs."""
     rebuilt: dict[Value, Value] = {}
     kept = set(results)

@@ -37,7 +37,10 @@ OVER_LAST_DIMS = {
     **{f"{kind}_pad{count}d": count for kind in ("reflection", "replication") for count in (1, 2, 3)},
     **{f"{kind}_pool{count}d": count for kind in ("adaptive_avg", "adaptive_max", "avg") for count in (1, 2, 3)},
     **{f"max_pool{count}d_with_indices": count for count in (1, 2, 3)},
-    "im2col": 3, "col2im": 2, "grid_sampler_2d": 3, "grid_sampler_3d": 4,
+    "im2col": 3,
+    "col2im": 2,
+    "grid_sampler_2d": 3,
+    "grid_sampler_3d": 4,
     **dict.fromkeys(("linalg_inv", "linalg_cholesky", "linalg_det", "linalg_slogdet", "linalg_matrix_exp"), 2),
     **dict.fromkeys(("linalg_solve_triangular", "linalg_eigh", "linalg_svd", "linalg_qr", "cdist"), 2),
 }

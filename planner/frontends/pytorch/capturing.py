@@ -20,7 +20,8 @@ from planner.frontends.pytorch.traced import Traced, type_of
 from planner.frontends.pytorch.tracer import Tracer
 from planner.graph.schema import Buffer, Graph, Input, Parameter
 
-_one_at_a_time = threading.RLock()
+ONE_AT_A_TIME = threading.RLock()
+"""Capture changes settings that hold for the whole process."""
 
 
 def capture(
@@ -50,10 +51,11 @@ def capture(
         sources.append(tracer.builder.source(source))
         return tracer.wrap(sources[-1])
 
-    with _one_at_a_time, _restoring(model), torch.inference_mode(), torch.enable_grad(), _as_in_export():
+    with ONE_AT_A_TIME, _restoring(model), _below_autograd(), _as_in_export():
         invocation.replace_tensors(declare_input)
         state = _replace_state(model, tracer)
         _follow_scopes(model, tracer)
+        _choose_plain_kernels(model)
         try:
             with tracer, following_custom_functions(tracer):
                 result, loss_value = invocation.run()
@@ -69,7 +71,7 @@ def capture(
 @contextmanager
 def _restoring(model: torch.nn.Module) -> Iterator[None]:
     """Whatever capture or `forward` sets on the modules is undone."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    saved = [(vars(holder), dict(vars(holder))) for holder in (*model.modules(), *_configs(model))]
     containers = [
         (item, item.copy()) for _, old in saved for item in old.values() if isinstance(item, dict | list | set)
     ]
@@ -79,6 +81,28 @@ def _restoring(model: torch.nn.Module) -> Iterator[None]:
         for current, old in (*saved, *containers):
             current.clear()
             (current.extend if isinstance(current, list) else current.update)(old)
+
+
+def _configs(model: torch.nn.Module) -> list[Any]:
+    """The transformers configs of the model's parts."""
+    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+    return [config for config in configs.values() if hasattr(config, "_attn_implementation")]
+
+
+def _choose_plain_kernels(model: torch.nn.Module) -> None:
+    """transformers offers equal implementations of attention and experts. These two are written in ordinary ops."""
+    for config in _configs(model):
+        config._experts_implementation_internal = "batched_mm"
+        if config._attn_implementation not in (None, "eager"):
+            config._attn_implementation_internal = "sdpa"
+
+
+@contextmanager
+def _below_autograd() -> Iterator[None]:
+    """Without autograd's dispatch keys, coarse ops such as `linear` arrive whole. Grad mode still shows `no_grad`."""
+    view_tracking = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+    with torch.inference_mode(), torch.enable_grad(), torch._C._ExcludeDispatchKeyGuard(view_tracking):
+        yield
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 @contextmanager
 def following_custom_functions(tracer: Tracer) -> Iterator[None]:
+    """Checkpointed functions simply run, since the planner decides what to recompute."""
     thread = threading.current_thread()
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +48,10 @@ def following_custom_functions(tracer: Tracer) -> Iterator[None]:
         return _apply(tracer, function, [tracer.traced(item) for item in args])
 
     # Patching the base also catches `apply` methods that were bound before capture began.
-    with patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
+    with (
+        patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
+        patch("torch.utils.checkpoint._checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])),
+    ):
         yield
 
 

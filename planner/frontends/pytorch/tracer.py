@@ -108,7 +108,7 @@ class Tracer(TorchDispatchMode):
             return args[0].shape == args[1].shape and bool((args[0].numpy() == args[1].numpy()).all())
         if name in _DATA_DEPENDENT or _selects_by_mask(name, args):
             return self._on_constants(func, args, kwargs)
-        if not func._schema.is_mutable or name in TRANSLATORS:
+        if not func._schema.is_mutable or (name in TRANSLATORS and "out" not in kwargs):
             return self._call(func, args, kwargs)
         return self._mutate(func, args, kwargs, given)
 
@@ -158,7 +158,8 @@ class Tracer(TorchDispatchMode):
     def _call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func._opname
         translator = None if opaque.has_user_rule(func) or func.namespace != "aten" else TRANSLATORS.get(name)
-        if not translator and not opaque.can_run(func):
+        # On the CPU, autocast acts on the products inside einsum rather than on einsum itself.
+        if (not translator and not opaque.can_run(func)) or (name == "einsum" and torch.is_autocast_enabled("cpu")):
             return self._decomposed(func, args, kwargs)
         layouts = self._layout(func, args, kwargs)
         if isinstance(layouts, _Layout) and layouts.is_same and not func._schema.is_mutable and name != "detach":

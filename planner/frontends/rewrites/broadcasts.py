@@ -3,6 +3,7 @@
 import math
 
 from planner.frontends.builder import Builder, Value
+from planner.frontends.rewrites.unflatten import merged_dims
 from planner.rules import OUTPUT
 
 _PER_INDEX = ("transpose", "slice", "concat", "pad", "cumsum", "embedding", "gather", "matmul", "sum", "max", "min")
@@ -26,7 +27,7 @@ def unexpanded(builder: Builder, value: Value) -> Value:
 
 def reshape_before_expand(builder: Builder, value: Value) -> Value | None:
     x = value.input
-    if x.op != "expand" or not x.size:
+    if x.op != "expand" or not x.size or merged_dims(value):
         return None
     small = (1,) * (x.rank - x.input.rank) + x.input.shape
     spans = [(math.prod(x.shape[:dim]), math.prod(x.shape[: dim + 1]), small[dim] == 1) for dim in range(x.rank)]

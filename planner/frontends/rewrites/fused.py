@@ -118,6 +118,10 @@ def split_parameters(results: Sequence[Value]) -> Override:
             divided |= set(readers) if len(cuts) == 1 and None not in cuts else set()
 
     def override(builder: Builder, value: Value, rebuilt: Mapping[Value, Value]) -> Value | None:
+        if value.op == "add" and value.inputs[-1] in divided and value.rank > 1 == value.inputs[-1].rank:
+            # A bias broadcasts just as well with its part's dim still on.
+            bias = rebuilt[value.inputs[-1]].input
+            return builder.like(value, rebuilt[value.input], bias) if len(value.inputs) == 2 else None
         if value not in divided or not (found := _equal_part(value)):
             return None
         (position, count), axis = found, value["axis"]

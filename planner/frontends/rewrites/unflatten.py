@@ -1,6 +1,7 @@
-"""Runs ops on [batch, sequence, ...] where the model flattened those dims, since only the outermost of merged dims can be cut.
+"""Runs ops on [batch, sequence, ...] where the model flattened those dims.
 
-The flattening reshape moves down through each op, until it meets the reshape that undoes it.
+Only the outermost of merged dims can be cut. The flattening reshape moves down through each op, until it meets the
+reshape that undoes it.
 """
 
 import math
@@ -15,7 +16,7 @@ _REDUCING = ("sum", "mean", "max", "min", "var", "argmax", "argmin", "cross_entr
 _OTHERS = ("matmul", "embedding", "expand", "transpose")
 
 
-def _merged_dims(value: Value) -> tuple[int, ...] | None:
+def merged_dims(value: Value) -> tuple[int, ...] | None:
     """The dims that a reshape merged into its first."""
     if value.op != "reshape" or not value.rank or value.shape[0] < 2 or value.constant:
         return None
@@ -30,7 +31,7 @@ def keep_leading_dims(builder: Builder, value: Value) -> Value | None:
     if not rule or not (elementwise or value.op in (*_BY_AXIS, *_REDUCING, *_OTHERS)):
         return None
     for position, x in enumerate(value.inputs):
-        if (leading := _merged_dims(x)) and (factor := rule.dims[position][0]):
+        if (leading := merged_dims(x)) and (factor := rule.dims[position][0]):
             break
     else:
         return None

@@ -44,6 +44,9 @@ def split_before_transpose(builder: Builder, value: Value) -> Value | None:
     middle = value.input
     if middle.op != "transpose" or middle.input.op != "reshape" or not (parts := groups(middle.shape, value.shape)):
         return None
+    if not parts[0] or not parts[middle["perm"].index(0)]:
+        # Dropping a first dim of size 1 is a flattening, which `unflatten` moves the other way.
+        return None
     order = list(itertools.chain.from_iterable(parts[dim] for dim in inverse(middle["perm"])))
     return builder.transpose(builder.reshape(middle.input, (value.shape[dim] for dim in order)), inverse(order))
 

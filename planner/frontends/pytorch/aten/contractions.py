@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from planner.frontends.builder import Builder, Number, Value
 from planner.frontends.pytorch.aten.registry import Call, translates
-from planner.frontends.pytorch.traced import DTYPE_NAMES
 
 
 @translates("matmul mm bmm mv dot")
@@ -103,11 +100,17 @@ def _contract(
         sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
     batch = [label for label in in_left if label in in_right and label in needed]
     inner = [label for label in in_left if label not in needed]
-    rows = [label for label in in_left if label not in in_right]
-    columns = [label for label in in_right if label not in in_left]
+    for x, labels in ((left, in_left), (right, in_right)):
+        if x.op == "embedding" and x.input.rank == 3 and inner:
+            # Matrices that were picked by index stay whole, which lets a mixture of experts be recognised.
+            batch += [label for label in labels[:-2] if label not in (*batch, *inner)]
+    rows = [label for label in in_left if label not in (*in_right, *batch)]
+    columns = [label for label in in_right if label not in (*in_left, *batch)]
 
     def arranged(x: Value, labels: list[str], *groups: list[str]) -> Value:
-        x = builder.expand(x, map(sizes.__getitem__, labels))
+        missing = [label for label in batch if label not in labels]
+        labels = missing + labels
+        x = builder.expand(builder.with_rank(x, len(labels)), map(sizes.__getitem__, labels))
         x = builder.transpose(x, (labels.index(label) for group in groups for label in group))
         return builder.reshape(x, (math.prod(sizes[label] for label in group) for group in groups))
 
@@ -120,8 +123,5 @@ def _contract(
         return _contract(builder, right, in_right, left, in_left, needed)
     left = arranged(left, in_left, *apart, *([rows] if batch else [[label] for label in rows]), inner)
     right = arranged(right, in_right, *apart, inner, columns)
-    if torch.is_autocast_enabled("cpu") and {left.dtype, right.dtype} <= {"float32", "bfloat16", "float16"}:
-        # On the CPU, autocast acts on the product inside einsum rather than on einsum itself.
-        left, right = (builder.cast(x, DTYPE_NAMES[torch.get_autocast_dtype("cpu")]) for x in (left, right))
     labels = batch + rows + columns
     return builder.reshape(builder.op("matmul", left, right), map(sizes.__getitem__, labels)), labels
