@@ -1,6 +1,9 @@
 """From a request to a plan."""
 
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from planner.assembly import assemble
 from planner.errors import SearchError, needing_extra
@@ -29,6 +32,18 @@ BASELINES_SHARE_OF_TIME = 0.8
 LEAN_TRIES = 6
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Lowering makes millions of small objects that stay, and looking through them for cycles takes a third of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000, 5, 5)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_rarely()
 def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     graph = graph_of(request, progress)
     start = time.monotonic()
@@ -74,7 +89,7 @@ def graph_of(request: Request, progress: Progress = no_progress) -> Graph:
     progress("Capturing the model", 0.0)
     with needing_extra("hf"):
         from planner.frontends.pytorch.huggingface import capture_spec
-    return capture_spec(request.model)
+    return capture_spec(request.model, train=request.mode == "train")
 
 
 def prepare(request: Request, graph: Graph) -> Context:

@@ -11,7 +11,7 @@ The backward of the reshard A -> B is the reshard B.dual() -> A.dual(), so no ba
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from planner.layouts.mesh import AxisMap, Mesh
 
@@ -64,8 +64,10 @@ class Cut:
 WHOLE = Cut()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
+    """Lowering asks a few layouts for the same things thousands of times, so they remember the answers."""
+
     mesh: Mesh
     cuts: tuple[Cut, ...]
     """One for each dim of the tensor."""
@@ -73,6 +75,22 @@ class Layout:
     """The axes in state P."""
     shared: tuple[int, ...] = ()
     """The axes in state R. Only planning tells R from I: a program's layouts have none."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without what it remembers, since hashes differ between processes."""
+        return Layout, (self.mesh, self.cuts, self.partial, self.shared)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.cuts, self.partial, self.shared))
+
+    @cached_property
+    def _relatives(self) -> tuple["Layout", "Layout"]:
+        dual = Layout(self.mesh, self.cuts, self.shared, self.partial) if self.shared or self.partial else self
+        return dual, Layout(self.mesh, self.cuts, self.partial) if self.shared else self
 
     @classmethod
     def replicated(cls, mesh: Mesh, rank: int) -> "Layout":
@@ -114,11 +132,11 @@ class Layout:
 
     def dual(self) -> "Layout":
         """The layout of the gradient."""
-        return Layout(self.mesh, self.cuts, self.shared, self.partial)
+        return self._relatives[0]
 
     def values_only(self) -> "Layout":
         """Without the difference between I and R, which concerns only gradients."""
-        return Layout(self.mesh, self.cuts, self.partial) if self.shared else self
+        return self._relatives[1]
 
     def spans(self, shape: tuple[int, ...], device: int) -> tuple[tuple[Span, ...], ...]:
         """For each dim, the parts that a device holds. Only a mirrored cut has more than one."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from planner.layouts.layout import Layout
 from planner.layouts.links import Links
-from planner.program import Move, Step
+from planner.program import Move, SendRecv, Step
 
 MAX_BUCKET_BYTES = 32 << 20
 MAX_BUCKET_MEMORY_SHARE = 0.002
@@ -40,12 +40,15 @@ def place_errands(
             errands.append((len(steps), item))
         else:
             steps.append(item)
+    is_pipelined = any(isinstance(step, SendRecv) for step in steps)
     inserted: list[list[Step]] = [[] for _ in range(len(steps) + 1)]
     schedulers: list[Callable[[list[tuple[int, Errand]], float, list[list[Step]]], None]] = [_finish_late, _start_early]
     for is_fetch, schedule in enumerate(schedulers):
         chosen = _bucketed([(at, errand) for at, errand in errands if errand.is_fetch == is_fetch], layouts, links)
         if overlap:
-            schedule(chosen, sum(errand.size_bytes for _, errand in chosen) / segments, inserted)
+            # In a pipeline, what happens once a step is kept off the path from stage to stage altogether.
+            is_free = is_pipelined and all(errand.steps[0].when != "every" for _, errand in chosen)
+            schedule(chosen, sum(errand.size_bytes for _, errand in chosen) / (1 if is_free else segments), inserted)
         for at, errand in () if overlap else chosen:
             inserted[at] += errand.steps
     for before, step in zip(inserted, steps, strict=False):

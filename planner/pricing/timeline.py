@@ -9,7 +9,7 @@ from planner.plan import TimeBreakdown
 from planner.pricing.kernels import optimizer_bytes_moved
 from planner.pricing.steps import StepCost, StepPrices, Transfer
 from planner.program import Compute, Move, Port, SendRecv, Step, reads, writes
-from planner.schedule import Action, actions
+from planner.schedule import Action, Span, actions, play
 
 
 class Pass(NamedTuple):
@@ -22,12 +22,8 @@ class Pass(NamedTuple):
     transfers_s: float
     arrival_s: float
     """When its message reaches the next stage, from the start of the pass."""
-
-
-class Span(NamedTuple):
-    action: Action
-    start_s: float
-    stop_s: float
+    lead_s: float
+    """What it spends on the gathers that it starts before its own message has come."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +45,21 @@ def _time_pass(
 ) -> Pass:
     contention = prices.device.overlap_cost if prices.training.overlap else 1.0
     clock = link_free = compute = recompute = repeated = transfers = arrival = 0.0
+    lead = 0.0
+    host_s, issued = prices.training.stack.host_us * 1e-6, 0.0
     ready: dict[int, float] = {}
+    early: set[int] = set()
     for step, cost in zip(steps, costs, strict=True):
         if not runs_in(step, first, last):
             continue
         for value in reads(step) if ready else ():
-            clock = max(clock, ready.pop(value, 0.0))
+            waited = max(ready.pop(value, 0.0) - clock, 0.0)
+            clock, lead = clock + waited, lead + waited * (value in early)
+        if isinstance(step, SendRecv) and step.role == "recv":
+            lead, early = clock, set(ready)
+        if host_s and (cost.compute_s or cost.transfers):
+            issued += host_s
+            clock = max(clock, issued)
         clock += cost.compute_s
         repeated += cost.repeated_s
         if backward and isinstance(step, Compute):
@@ -71,8 +76,8 @@ def _time_pass(
                 ready.update(dict.fromkeys(writes(step), link_free))
                 clock += contention * transfer.seconds
             else:
-                clock += transfer.seconds
-    return Pass(max(clock, link_free), compute, recompute, repeated, transfers, arrival)
+                clock += prices.exposed_share(step) * transfer.seconds
+    return Pass(max(clock, link_free), compute, recompute, repeated, transfers, arrival, lead)
 
 
 def tie_transfer(port: Port, prices: StepPrices) -> Transfer | None:
@@ -100,19 +105,12 @@ def timeline(prices: StepPrices) -> Timeline:
 
     training = any(stage.backward for stage in stages)
     orders = [actions(rank, ranks, len(stages) // ranks, count, training) for rank in range(ranks)]
-    spans: list[list[Span]] = [[] for _ in orders]
-    arrivals: dict[tuple[int, int, bool], float] = {}
-    while any(len(done) < len(order) for done, order in zip(spans, orders, strict=True)):
-        for done, order in zip(spans, orders, strict=True):
-            while len(done) < len(order):
-                stage, micro_batch, backward = action = order[len(done)]
-                sender = stage + 1 if backward else stage - 1
-                arrival = arrivals.get((sender, micro_batch, backward)) if 0 <= sender < len(stages) else 0.0
-                if arrival is None:
-                    break
-                start, timed = max(arrival, done[-1].stop_s if done else 0.0), pass_of(action)
-                done.append(Span(action, start, start + timed.seconds))
-                arrivals[action] = start + timed.arrival_s
+
+    def timing(action: Action) -> tuple[float, float, float]:
+        timed = pass_of(action)
+        return timed.seconds, timed.arrival_s, timed.lead_s
+
+    spans = play(orders, len(stages), timing)
     ends = [_update_s(rank, prices) for rank in range(ranks)]
     step_time_s = max(done[-1].stop_s + sum(end) for done, end in zip(spans, ends, strict=True))
     totals = [Pass(*map(sum, zip(*map(pass_of, order), strict=True))) for order in orders]

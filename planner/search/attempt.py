@@ -21,8 +21,6 @@ from planner.search.space import Configuration
 from planner.solver import Budget, Problem, Solution, solve
 
 MAX_MEMORY_ROUNDS = 6
-UNUSED_MEMORY_SHARE = 0.01
-"""A plan that paid time to save memory is solved again if it leaves more than this unused."""
 
 
 @dataclass
@@ -69,11 +67,12 @@ class Attempt:
     recipe: Recipe
     effort: Effort
     gap: float
+    weight: float | None = None
     seen: list[Moment] = field(default_factory=list)
 
     @cached_property
     def model(self) -> Recomputation:
-        formulation = Formulation(self.context, self.configuration, self.recipe, self.seen)
+        formulation = Formulation(self.context, self.configuration, self.recipe, self.seen, weight=self.weight)
         assert formulation.moments is not None
         return Recomputation(formulation, formulation.moments)
 
@@ -125,7 +124,8 @@ class Attempt:
             if outcome.priced.fits and (best is None or outcome.objective_s < best.objective_s):
                 best, bound = outcome, solution.lower_bound
             spare = usable - peak.total_bytes
-            is_settled = spare < UNUSED_MEMORY_SHARE * usable or not solution.memory_price or round_ >= 2
+            # A plan that paid time to save memory is solved again if what it leaves unused could buy much back.
+            is_settled = spare * solution.memory_price <= self.gap * solution.cost or round_ >= 2
             if (outcome.priced.fits and (is_settled or solution.choices in tried)) or (best and round_ >= 3):
                 break
             tried.add(solution.choices)

@@ -11,7 +11,7 @@ from planner.graph.analysis import Analysis, Flow, Reader
 from planner.layouts.links import Links
 from planner.layouts.mesh import Mesh
 from planner.pins.resolve import Pins
-from planner.pricing.kernels import has_large_tape
+from planner.pricing.kernels import has_large_tape, is_fused_away
 from planner.search.choices import Reshards
 from planner.search.moments import Positions, Pressure
 from planner.search.pipeline import Workload
@@ -30,7 +30,9 @@ class Saved(NamedTuple):
     positions: Positions
     chain: Sequence[str]
     """The templates that run again if it is dropped; none if it cannot be."""
-    is_cheap: bool
+    is_selected: bool
+    """Whether a recipe's `selective` drops it."""
+    is_fused_away: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,18 +101,36 @@ class Context:
         for name, copies in analysis.copies.items():
             if nodes[name].rule.kept and any(analysis.wanted[name]):
                 groups[(name, TAPE), has_large_tape(nodes[name].rule, analysis.training)] = [(op, op) for op in copies]
+            elif analysis.training.recompute_whole_blocks and self._ends_block(name):
+                # An op that drops its tape runs again with all that it needs, even if that tape is empty.
+                groups[(name, TAPE), True] = [(op, op) for op in copies]
         found = []
         for (holder, can_drop), members in groups.items():
             chain = list(dict.fromkeys(template[op] for op in analysis.chain(members[-1][0]))) if can_drop else []
-            chain = chain[:1] if holder[1] == TAPE else chain
-            is_cheap = not any(nodes[op].rule.products or (nodes[op].rule.scores and holder[1] != TAPE) for op in chain)
+            chain = chain[:1] if holder[1] == TAPE and nodes[holder[0]].rule.kept else chain
             found.append(
                 Saved(
                     holder,
                     [name for name, _ in members],
                     np.array([position[op] for _, op in members]),
                     chain,
-                    is_cheap,
+                    self._is_selected(chain, holder[1] == TAPE),
+                    len(chain) == 1 and is_fused_away(nodes[chain[0]].rule, analysis.training),
                 )
             )
         return found
+
+    def _ends_block(self, name: str) -> bool:
+        analysis = self.analysis
+        return name in analysis.folding.block and name in analysis.anchors and any(analysis.wanted[name])
+
+    def _is_selected(self, chain: Sequence[str], is_tape: bool) -> bool:
+        analysis, scope = self.analysis, self.analysis.training.selective
+        rules = {op: analysis.graph.nodes[op].rule for op in chain}
+        if any(rule.scores for rule in rules.values()):
+            return is_tape and len(chain) == 1
+        matmuls = {op for op, rule in rules.items() if rule.products}
+        if scope == "alternate_matmuls":
+            in_blocks = [op for op in analysis.copies if op in analysis.folding.block]
+            return matmuls <= set([op for op in in_blocks if analysis.graph.nodes[op].rule.products][1::2])
+        return scope == "cheap" and not matmuls

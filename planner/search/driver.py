@@ -23,7 +23,6 @@ from planner.tensors import ITEM_BYTES
 
 GAP = 0.008
 """Under the 1% that a plan calls optimal, with room for rounding."""
-SOLVER_GAP = 0.004
 MAX_WORK = 400_000
 MAX_CHECKS = 6
 
@@ -32,7 +31,9 @@ class _Next(IntEnum):
     CHECK = 0
     SOLVE_CLOSELY = 1
     SOLVE = 2
-    RELAX = 3
+    BOUND_FAMILY = 3
+    RELAX = 4
+    PLAY = 5
 
 
 @dataclass(order=True)
@@ -71,6 +72,9 @@ class Driver:
         self.checked: list[float] = []
         """The lower bounds of the configurations that were checked."""
         self.queue: list[_Entry] = []
+        self._configurations = set(space.configurations)
+        self._families: dict[Configuration, tuple[float, float]] = {}
+        self._unchecked: dict[int, float] = {}
         self._relaxed: dict[tuple[object, ...], float] = {}
         self._unlimited: dict[Axes, tuple[int, float]] = {}
         """For a mesh without a pipeline, a number of micro-batches and its time without a memory limit."""
@@ -79,13 +83,14 @@ class Driver:
         if least_state_bytes(self.context) > self.limit:
             return Result(None, math.inf, True)
         for order, configuration in enumerate(self.space.configurations):
-            attempt = Attempt(self.context, configuration, self.space.recipe, self.effort, min(self.gap, SOLVER_GAP))
-            ideal_s = self.context.workload.before_s[-1] / (configuration.micro_batches * configuration.axes.mesh.size)
+            attempt = Attempt(self.context, configuration, self.space.recipe, self.effort, self.gap / 2)
+            partition = self.context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
+            weight = partition.least_weight(configuration.virtual_stages, configuration.micro_batches)
             # Equal bounds must stay equal after rounding, so that the order of the space decides among them.
-            bound = float(f"{ideal_s * self._weight(configuration):.9e}")
-            self.queue.append(_Entry(bound, _Next.RELAX, order, attempt, bound))
+            bound = float(f"{self._ideal_s(configuration) * weight:.9e}")
+            self.queue.append(_Entry(bound, _Next.PLAY if configuration.pipeline_ranks > 1 else _Next.RELAX, order, attempt, bound))
         heapq.heapify(self.queue)
-        steps: list[Callable[[_Entry], None]] = [self._check, self._solve_closely, self._solve, self._relax]
+        steps: list[Callable[[_Entry], None]] = [self._check, self._solve_closely, self._solve, self._bound_family, self._relax, self._play]
         start = self.effort.work
         while self.queue and self.queue[0].key < self._target() and not self._is_spent():
             entry = heapq.heappop(self.queue)
@@ -122,15 +127,28 @@ class Driver:
 
     def _cutoff(self) -> float:
         """The same, counting on the answers that wait to be checked."""
-        return min([self._target(), *(entry.key for entry in self.queue if entry.next == _Next.CHECK)])
+        return min([self._target(), *self._unchecked.values()])
 
     def _weight(self, configuration: Configuration) -> float:
-        partition = self.context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
-        return partition.weight(configuration.virtual_stages, configuration.micro_batches)
+        return self.context.workload.weight(*configuration[1:])
+
+    def _ideal_s(self, configuration: Configuration) -> float:
+        """One micro-batch, perfectly split."""
+        return float(self.context.workload.before_s[-1]) / (configuration.micro_batches * configuration.axes.mesh.size)
+
+    def _play(self, entry: _Entry) -> None:
+        """More stages a rank cost memory and messages, so they are worth solving only if they shrink the bubble."""
+        configuration = entry.attempt.configuration
+        fewer = (configuration._replace(virtual_stages=count) for count in range(1, configuration.virtual_stages))
+        weight = self._weight(configuration)
+        if not any(other in self._configurations and self._weight(other) <= weight for other in fewer):
+            self._requeue(entry, self._ideal_s(configuration) * weight, _Next.RELAX)
 
     def _requeue(self, entry: _Entry, bound: float, next_: _Next) -> None:
         entry.bound, entry.next = max(entry.bound, bound), next_
         entry.key = entry.solution.cost / (1 + self.gap) if entry.solution and next_ == _Next.CHECK else entry.bound
+        if next_ == _Next.CHECK:
+            self._unchecked[entry.order] = entry.key
         if entry.key > self._cutoff():
             entry.attempt.forget()
         if math.isfinite(entry.key):
@@ -145,14 +163,28 @@ class Driver:
             inner = tuple(pair for pair in zip(axes.mesh.shape, axes.kinds, strict=True) if pair[1] != "data")
             key = (inner, axes.replicas * count)
             if key not in self._relaxed:
-                problem = Formulation(self.context, configuration, self.space.recipe, relaxed=True).problem()
+                problem = Formulation(self.context, configuration, self.space.recipe, relaxed=True, weight=1.0).problem()
                 self._relaxed[key] = self.effort.solve(problem, Budget(self.gap, effort=0)).lower_bound
-            return self._requeue(entry, self._relaxed[key] * self._weight(configuration), _Next.SOLVE)
+            return self._requeue(entry, self._relaxed[key] * self._weight(configuration), _Next.BOUND_FAMILY)
         # More micro-batches are never faster, so they pay only by saving memory.
         known = self._unlimited.get(axes)
         if known and known[0] < count and known[1] > entry.bound:
             return self._requeue(entry, known[1], _Next.RELAX)
         self._unlimited[axes] = (count, bound := entry.attempt.without_limit().lower_bound)
+        return self._requeue(entry, bound, _Next.SOLVE)
+
+    def _bound_family(self, entry: _Entry) -> None:
+        """Interleaving only adds messages and memory, and hides less. So one stage a rank, priced with the bubble of the
+        first interleaved configuration to get here, bounds all that differ in nothing else."""
+        configuration = entry.attempt.configuration
+        plain, weight = configuration._replace(virtual_stages=1), self._weight(configuration)
+        if configuration == plain and plain not in self._families:
+            return self._solve(entry)
+        if plain not in self._families:
+            attempt = Attempt(self.context, plain, self.space.recipe, self.effort, entry.attempt.gap, weight)
+            self._families[plain] = (weight, attempt.roughly(self.limit, self._cutoff()).lower_bound)
+        least, bound = self._families[plain]
+        bound = bound + (weight - least) * entry.bound / weight if weight >= least else bound * weight / least
         return self._requeue(entry, bound, _Next.SOLVE)
 
     def _solve(self, entry: _Entry) -> None:
@@ -181,6 +213,7 @@ class Driver:
 
     def _check(self, entry: _Entry) -> None:
         assert entry.solution is not None
+        self._unchecked.pop(entry.order, None)
         outcome, bound = entry.attempt.fitted(entry.solution)
         entry.attempt.forget()
         self.checked.append(bound if outcome else math.inf)

@@ -165,7 +165,7 @@ def holdings_of(
         each_s = regather_s + np.where(zero >= 2, scatter_s, 0)
         seconds += (count - 1) * exposed(each_s, use.backward_window_s)
         seconds += exposed(regather_s + scatter_s + rest_s, use.backward_window_s)
-        if count > 1 or master != wire:
+        if (count > 1 or master != wire) and not training.stack.fused_accumulation:
             seconds += count * stream_s(device, total * (tensor.item_bytes + master * min(count, 2)))
         seconds += optimizer_bytes_moved(stored * master, training) * stream_s(device, 1e12) / 1e12
     else:

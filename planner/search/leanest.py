@@ -2,7 +2,7 @@
 
 from planner.search.attempt import Attempt, Effort, Outcome
 from planner.search.context import Context
-from planner.search.driver import SOLVER_GAP
+from planner.search.driver import GAP
 from planner.search.space import Configuration, Space
 
 
@@ -18,7 +18,7 @@ def leanest(context: Context, space: Space, effort: Effort, tries: int) -> Outco
 
     best = None
     for configuration in sorted(space.configurations, key=crowding)[:tries]:
-        outcome = Attempt(context, configuration, space.recipe, effort, SOLVER_GAP).leanest()
+        outcome = Attempt(context, configuration, space.recipe, effort, GAP).leanest()
         if outcome and (best is None or outcome.priced.peak.total_bytes < best.priced.peak.total_bytes):
             best = outcome
         if best and (best.priced.fits or effort.is_late):

@@ -64,19 +64,20 @@ class Moments:
         ) % ranks
         self.segment_of: Positions = np.array(list(analysis.folding.segment.values()), np.int64)
         in_flight = [min(warm_up(rank, ranks, virtual, count) + 1, count * virtual) / virtual for rank in range(ranks)]
-        found = []
+        found, ends = [], set()
         for rank in self._crowded_ranks(analysis, ranks):
             own = np.flatnonzero(self.rank_of == rank)
             found.append(
                 Moment(rank, int(own[np.argmax(np.cumsum(pressure.saved_bytes[own]) + pressure.working_bytes[own])]))
             )
-            if analysis.is_training and count == 1:
-                # Gradients grow as activations go, so the other end of the backward can be the peak.
+            if analysis.is_training and in_flight[rank] >= count:
+                # All forwards come first. Gradients then grow as activations go, so either end can be the peak.
                 found.append(Moment(rank, int(own[0])))
+                ends.add(found[-1])
         self.moments = list(dict.fromkeys([*found, *seen]))
         self.ranks, self.positions = np.array(self.moments, np.int64).reshape(-1, 2).T
-        self.others_in_flight = np.array(in_flight)[self.ranks] - 1
-        self.accumulates = count > 1
+        self.others_in_flight = np.array([0 if each in ends else in_flight[each.rank] - 1 for each in self.moments])
+        self.accumulates = np.array(in_flight)[self.ranks] < count or analysis.training.stack.resident_gradients
 
     def _crowded_ranks(self, analysis: Analysis, ranks: int) -> list[int]:
         """All but those whose ops an earlier rank, with more micro-batches in flight, has too."""
@@ -88,23 +89,25 @@ class Moments:
         return [rank for rank in range(ranks) if not (counts[:rank] >= counts[rank]).all(1).any()]
 
     def _on_rank(self, positions: Positions) -> NDArray[np.bool_]:
-        return self.rank_of[positions][None, :] == self.ranks[:, None]  # type: ignore[no-any-return]
+        return np.equal(self.rank_of[positions], self.ranks[:, None])
 
     def resident(self, positions: Positions) -> Floats:
         """For each moment, how many of the ops at these positions are on its rank."""
-        return self._on_rank(positions).sum(1, dtype=np.float64)  # type: ignore[no-any-return]
+        return _count(self._on_rank(positions))
 
     def saved(self, positions: Positions) -> Floats:
         on_rank = self._on_rank(positions)
         made = on_rank & (positions[None, :] <= self.positions[:, None])
-        return on_rank.sum(1) * self.others_in_flight + made.sum(1)  # type: ignore[no-any-return]
+        return _count(on_rank) * self.others_in_flight + _count(made)
 
     def gradients(self, positions: Positions) -> Floats:
-        if self.accumulates:
-            return self.resident(positions)
-        return (self._on_rank(positions) & (positions[None, :] >= self.positions[:, None])).sum(1, dtype=np.float64)  # type: ignore[no-any-return]
+        return _count(self._on_rank(positions) & ((positions >= self.positions[:, None]) | self.accumulates[:, None]))
 
     def nearby(self, positions: Positions, reach: int) -> Floats:
         """How many are in the moment's segment, or within `reach` segments of it."""
         distance = np.abs(self.segment_of[positions][None, :] - self.segment_of[self.positions][:, None])
-        return (self._on_rank(positions) & (distance <= reach)).sum(1, dtype=np.float64)  # type: ignore[no-any-return]
+        return _count(self._on_rank(positions) & (distance <= reach))
+
+
+def _count(alive: NDArray[np.bool_]) -> Floats:
+    return np.asarray(alive.sum(1), np.float64)

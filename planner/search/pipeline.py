@@ -10,9 +10,11 @@ import numpy as np
 from planner.graph.analysis import Analysis
 from planner.layouts.links import Links
 from planner.pricing.kernels import Tile, kernel_seconds
+from planner.schedule import Action, actions, play
 from planner.search.choices import Floats
 
 MAX_CUTS_OUTSIDE_BLOCKS = 256
+FORWARD_SHARE = 1 / 3
 FUSED_SHARE = 0.35
 """What is left of a pointwise op's time when it is compiled into its reader."""
 
@@ -22,8 +24,8 @@ class Partition(NamedTuple):
     slowest_share: float
     """The busiest pipeline rank's share of the work."""
 
-    def weight(self, virtual_stages: int, micro_batches: int) -> float:
-        """The step time, per second that one micro-batch takes to pass through all stages. It includes the bubble."""
+    def least_weight(self, virtual_stages: int, micro_batches: int) -> float:
+        """`Workload.weight` if messages took no time and a rank's stages were equal."""
         return micro_batches * self.slowest_share + (1 - self.slowest_share) / virtual_stages
 
 
@@ -36,6 +38,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         self._partitions: dict[tuple[int, int], Partition] = {}
+        self._weights: dict[tuple[int, int, int], float] = {}
 
     def fused_share(self, name: str) -> float:
         graph = self.analysis.graph
@@ -86,11 +89,41 @@ class Workload:
     def partition(self, ranks: int, virtual_stages: int) -> Partition:
         key = (ranks, virtual_stages)
         if key not in self._partitions:
-            starts = self._balanced(ranks * virtual_stages)
+            starts = self._equal(ranks * virtual_stages) or self._balanced(ranks * virtual_stages)
             stage_s = np.diff(self.before_s[[*starts, -1]])
             share = stage_s.reshape(virtual_stages, ranks).sum(0).max() / stage_s.sum() if stage_s.any() else 1.0
             self._partitions[key] = Partition(starts, float(share))
         return self._partitions[key]
+
+    def weight(self, ranks: int, virtual_stages: int, micro_batches: int) -> float:
+        """The step time, per second that one micro-batch computes in all stages. It includes the pipeline's bubble."""
+        key = (ranks, virtual_stages, micro_batches)
+        if key not in self._weights:
+            partition = self.partition(ranks, virtual_stages)
+            played = self._played(partition.starts, ranks, micro_batches) if ranks > 1 else 0.0
+            self._weights[key] = max(played, partition.least_weight(virtual_stages, micro_batches))
+        return self._weights[key]
+
+    def _played(self, starts: tuple[int, ...], ranks: int, micro_batches: int) -> float:
+        """Plays the schedule with perfectly split ops and messages. Beyond a few rounds it is in a steady state."""
+        is_training, devices = self.analysis.is_training, self.links.cluster.device_count // ranks
+        stage_s = (np.diff(self.before_s[[*starts, -1]]) / (micro_batches * devices)).tolist()
+        latency_s, per_byte_s = self.links.between_stages(devices)
+        message_s = latency_s + per_byte_s * self.analysis.folding.crossing_bytes[[*starts, -1]] / (micro_batches * devices)
+        shares, delays = (FORWARD_SHARE if is_training else 1.0, 1 - FORWARD_SHARE), message_s.tolist()
+
+        def timing(action: Action) -> tuple[float, float, float]:
+            seconds = stage_s[action.stage] * shares[action.backward]
+            return seconds, seconds + delays[action.stage + (not action.backward)], 0.0
+
+        def makespan_s(count: int) -> float:
+            orders = [actions(rank, ranks, len(starts) // ranks, count, is_training) for rank in range(ranks)]
+            return max(spans[-1].stop_s for spans in play(orders, len(starts), timing))
+
+        if micro_batches <= 4 * ranks:
+            return makespan_s(micro_batches) / sum(stage_s)
+        early_s, later_s = makespan_s(2 * ranks), makespan_s(3 * ranks)
+        return (early_s + (later_s - early_s) * (micro_batches / ranks - 2)) / sum(stage_s)
 
     @cached_property
     def _handed_on(self) -> tuple[list[str], Floats, Floats]:
@@ -107,6 +140,13 @@ class Workload:
         starts = self.partition(ranks, virtual_stages).starts
         crossed = np.searchsorted(starts, read, side="right") - np.searchsorted(starts, made, side="right")
         return Counter(templates[each] for each in np.repeat(np.arange(len(made)), crossed).tolist())
+
+    def _equal(self, stages: int) -> tuple[int, ...]:
+        """As many blocks in each stage, if the settings ask for that and there are enough of them."""
+        blocks = [start for run in self.analysis.folding.runs for start in range(run.start, run.stop, run.period)]
+        if self.analysis.training.stage_split != "equal" or len(blocks) < stages:
+            return ()
+        return (0, *(blocks[-(-stage * len(blocks) // stages)] for stage in range(1, stages)))
 
     def _balanced(self, stages: int) -> tuple[int, ...]:
         """Minimises the sum of a high power of the stages' times: the slowest stage first, and then the rest."""

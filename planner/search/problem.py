@@ -26,10 +26,10 @@ from planner.search.choices import Choices, Floats, merged, states_of
 from planner.search.context import Context
 from planner.search.holdings import Holdings, Use, holdings_of
 from planner.search.moments import Moment, Moments, working_operands
+from planner.search.pipeline import FORWARD_SHARE
 from planner.search.space import Configuration
 from planner.solver import Edge, Load, Problem
 
-FORWARD_SHARE = 1 / 3
 
 
 class End(NamedTuple):
@@ -65,13 +65,17 @@ class Formulation:
         recipe: Recipe,
         seen: Iterable[Moment] = (),
         relaxed: bool = False,
+        weight: float | None = None,
     ) -> None:
-        """A `relaxed` problem prices one micro-batch's ops and activations only, which bounds many configurations."""
+        """A `relaxed` problem prices one micro-batch's ops and activations only, which bounds many configurations.
+
+        So does a `weight` below the pipeline's own.
+        """
         self.context, self.configuration, self.recipe, self.relaxed = context, configuration, recipe, relaxed
         analysis, count = context.analysis, configuration.micro_batches
         self.mesh, self.reshards = configuration.axes.mesh, context.reshards(configuration.axes.mesh)
         self.partition = context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
-        self.weight = 1.0 if relaxed else self.partition.weight(configuration.virtual_stages, count)
+        self.weight = weight or context.workload.weight(*configuration[1:])
         self.rules = {name: analysis.batching.rule_of(analysis.graph.nodes[name], count) for name in analysis.copies}
         self.options = enumerate_options(context, configuration, recipe, self.rules)
         self.costs: list[Floats] = []
@@ -136,6 +140,7 @@ class Formulation:
         if analysis.wanted[reader[0]][reader[1]] if reader else name in analysis.differentiated and not is_result:
             table = table + self.reshards.table(tensor, source.layouts, target.layouts, True)
         runs = float(not self.relaxed) if is_result and name in analysis.batching.summed else self.runs(name)
+        runs *= 1 - analysis.training.stack.activation_overlap
         table = table * (runs * len(flow.tensors)) if runs else np.where(np.isinf(table), np.inf, 0)
         self._edge(source.node, target.node, table if rows is None else table[rows])
         if rows is None:
@@ -188,12 +193,12 @@ class Formulation:
             return self._free(readers)
         if isinstance(analysis.graph.sources[name], Buffer):
             axes = axes._replace(zero=0)
-        # Each weight has its share of a pass in which to travel, but no more than the ops before it take.
+        # Each weight has its share of a pass in which to travel, but no more than the ops before it in its stage take.
         before_s, count = context.workload.before_s, self.configuration.micro_batches
-        window_s = min(
-            before_s[-1] * tensor.bytes / max(context.weight_bytes, 1),
-            before_s[positions[-1 if len(flow.tensors) > 1 else 0]] if len(positions) else 0,
-        )
+        starts = np.array(self.partition.starts)
+        earlier_s = before_s[positions] - before_s[starts[np.searchsorted(starts, positions, side="right") - 1]]
+        windows_s = np.minimum(before_s[-1] * tensor.bytes / max(context.weight_bytes, 1), earlier_s)
+        window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=np.inf))
         window_s /= count * self.mesh.size
         share = FORWARD_SHARE if analysis.is_training else 1.0
         use = Use(
@@ -205,7 +210,7 @@ class Formulation:
             window_s * (1 - share),
         )
         holdings = holdings_of(use, used, axes, pin, self.reshards, analysis.training)
-        node = self.node(holdings.seconds * (len(flow.tensors) * self.partition.slowest_share))
+        node = self.node(holdings.seconds * (len(flow.tensors) / self.configuration.pipeline_ranks))
         path.holdings = (node, holdings)
         if len(readers) == 1 and not (readers[0].layouts.is_pinned and readers[0].layouts.has_partial().any()):
             self._edge(node, readers[0].node, self._equality(used, readers[0].layouts)[holdings.variants.used])
@@ -244,13 +249,13 @@ class Formulation:
             self.loads.append(Load(self.nodes[name], usage, number, number + 1))
 
     def _messages(self) -> None:
-        """What passes between stages: it delays the first and last micro-batch, and slows the others' computation."""
+        """What passes between stages: it slows computation. Its delay is in the pipeline's weight."""
         context, (_, ranks, virtual, count) = self.context, self.configuration
         if ranks == 1:
             return
         latency_s, per_byte_s = context.links.between_stages(self.mesh.size)
         share = context.links.device.overlap_cost if context.analysis.training.overlap else 1.0
-        runs = (1 + context.analysis.is_training) * (1 / virtual + share * count / ranks)
+        runs = (1 + context.analysis.is_training) * share * count / ranks
         for name, boundaries in context.workload.crossings(ranks, virtual).items():
             sent, node = self.tile_bytes((name, OUTPUT)), self.nodes[name]
             self.costs[node] = self.costs[node] + runs * boundaries * (latency_s + sent * per_byte_s)

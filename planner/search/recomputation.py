@@ -76,11 +76,13 @@ class Recomputation:
     def _levels(self, saved: Saved) -> Floats:
         formulation, policy = self.formulation, self.formulation.recipe.recompute
         folding = formulation.context.analysis.folding
+        if saved.is_fused_away:
+            return np.ones(1)
         if not saved.chain or policy == "none":
             return np.zeros(1)
         if policy is not None:
             in_scope = not folding.runs or saved.holder[0] in folding.block
-            return np.array([float(in_scope and (policy == "full" or saved.is_cheap))])
+            return np.array([float(in_scope and (policy == "full" or saved.is_selected))])
         per_rank = math.ceil(len(saved.names) / formulation.configuration.pipeline_ranks)
         return np.unique(np.ceil(np.linspace(0, per_rank, min(per_rank, MAX_LEVELS) + 1))) / per_rank
 
