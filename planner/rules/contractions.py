@@ -103,5 +103,5 @@ def mixture_of_experts(
             Product(("expert",), chosen, ("two", "inner"), ("hidden",), routed=("expert",)),
             Product(("expert",), chosen, ("hidden",), ("inner",), routed=("expert",)),
         ),
-        kept=(Extra((*chosen, "hidden"), 2 * x.item_bytes), Extra((*chosen, "inner"), 4 * x.item_bytes)),
+        kept=(Extra((*chosen, "hidden"), 2 * x.item_bytes), Extra((*chosen, "inner"), 2 * x.item_bytes)),
     )  # fmt: skip

@@ -45,7 +45,10 @@ def mean(x: TensorType, *, axis: Axes | None = None, keepdims: bool = False, cou
 
 @rule("var")
 def variance(x: TensorType, *, axis: Axes | None = None, keepdims: bool = False, correction: float = 1) -> Rule:
-    return _reduce(x, axis, keepdims, "stat", dtype=floating(x.dtype), statistics=(Statistic(), Statistic()))
+    axes = checked_axes(axis, x.rank)
+    means = Extra(tuple(factor for dim, factor in enumerate(numbered(x.rank)) if dim not in axes), 4)
+    statistics = (Statistic(), Statistic())
+    return _reduce(x, axis, keepdims, "stat", dtype=floating(x.dtype), statistics=statistics, kept=(means,))
 
 
 @rule("max", "min")

@@ -183,7 +183,7 @@ def _pool(
     pairs = _pairs(padding, [x.shape[letters.index(letter)] for letter in spatial], extents, attrs["strides"])
     sizes, windows = _slide(x, letters, spatial, extents, attrs["strides"], pairs, ones)
     return Rule.of(
-        [letters], letters, [x], "window", sizes=sizes, windows=windows,
+        [letters], letters, [x], "window", sizes=sizes, windows=windows, saves={0: ()},
         kept=(Extra(tuple(letters), 8),) if dilation else (), attrs={**attrs, "padding": pairs, "data_format": letters},
     )  # fmt: skip
 

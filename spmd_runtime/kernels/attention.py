@@ -1,0 +1,195 @@
+"""Attention for any tile of the queries, against all keys.
+
+The queries are handled in blocks, each against only the keys that it can see. Plain causal blocks need no mask. Those
+with a mask or a sliding window get one of at most `MASKED_BLOCK_ROWS` rows.
+"""
+
+import math
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from planner.rules import OUTPUT
+from spmd_runtime.kernels.draws import Draws
+from spmd_runtime.kernels.recording import Recording
+from spmd_runtime.kernels.registry import Gradients, Passes, Saved, kernel
+from spmd_runtime.kernels.site import Site, widened
+from spmd_runtime.kernels.views import reframe
+
+MASKED_BLOCK_ROWS = 2048
+NO_DRAWS = Draws(0, 0, "", dropout=False)
+
+
+class Block(NamedTuple):
+    rows: slice
+    """In the tile of the queries."""
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+    masked: bool
+    """It needs a mask tensor."""
+
+
+class Attention:
+    def __init__(self, site: Site, causal: bool, window: int | None, scale: float | None, dropout: float) -> None:
+        self.site, self.causal, self.dropout = site, causal, dropout
+        self.key_count, self.dtype = site.rule.sizes["k"], site.dtype(OUTPUT)
+        self.window = window if window is not None and window < site.rule.sizes["q"] else None
+        self.scale = 1 / math.sqrt(max(site.rule.sizes["d"], 1)) if scale is None else scale
+        self.has_mask, on_gpu = len(site.wanted) == 4, site.device.type == "cuda"
+        if on_gpu:
+            has_kernel = self.dtype != torch.float64 and not (site.rule.sizes["d"] % 8 or site.rule.sizes["v"] % 8)
+        else:
+            has_kernel = not (dropout or any(site.wanted[3:])) and site.rule.sizes["d"] == site.rule.sizes["v"]
+        self.fused = site.options.fused_attention and has_kernel and dropout < 1
+        self.blocks = self._blocks(offset_needs_mask=not on_gpu)
+
+        group = site.rule.operands[0].shape[1] // site.rule.operands[1].shape[1]
+        heads = site.positions(0, 1).cpu() // group - site.spans[1][1][0][0]
+        regular = bool((torch.bincount(heads) * site.shape(1)[1] == len(heads)).all())
+        # On a GPU only the 16-bit kernels without a mask share key heads.
+        shares = regular and not (on_gpu and (self.dtype.itemsize > 2 or any(block.masked for block in self.blocks)))
+        self.key_heads = None if site.shape(1)[1] == len(heads) or shares else heads.to(site.device)
+
+    def _blocks(self, offset_needs_mask: bool) -> list[Block]:
+        blocks, row = [], 0
+        for start, stop in self.site.spans[0][2]:
+            offset = start > 0 and (offset_needs_mask or stop > self.key_count)
+            masked = self.has_mask or (self.causal and (self.window is not None or offset))
+            step = MASKED_BLOCK_ROWS if masked and self.causal else max(stop - start, 1)
+            for first in range(start, stop, step):
+                end = min(first + step, stop)
+                last_key = min(end, self.key_count) if self.causal else self.key_count
+                first_key = max(min(first - self.window + 1, last_key - 1), 0) if self.window else 0
+                blocks.append(Block(slice(row, row + end - first), (first, end), (first_key, last_key), masked))
+                row += end - first
+        return blocks
+
+    def _visible(self, block: Block) -> Tensor:
+        queries, keys = (torch.arange(*span, device=self.site.device) for span in (block.queries, block.keys))
+        visible = keys <= queries[:, None]
+        return visible if self.window is None else visible & (keys > queries[:, None] - self.window)
+
+    def _mask_part(self, block: Block, mask: Tensor) -> Tensor:
+        mask = mask[(None,) * (4 - mask.dim())]
+        rows, keys = (factor is not None for factor in (None, None, *self.site.rule.dims[3])[-2:])
+        return mask[:, :, block.rows if rows else slice(None), slice(*block.keys) if keys else slice(None)]
+
+    def _bias(self, block: Block, mask: Tensor | None) -> Tensor:
+        """What is added to the scores."""
+        zero = torch.zeros((1, 1, 1, 1), dtype=self.dtype, device=self.site.device)
+        bias = zero if mask is None else self._mask_part(block, mask)
+        bias = torch.where(bias, zero, -math.inf) if bias.dtype == torch.bool else bias.to(self.dtype)
+        if self.causal:
+            return torch.where(self._visible(block), bias, -math.inf)
+        bias = bias.expand(-1, -1, -1, block.keys[1] - block.keys[0])
+        return bias if bias.stride(-1) == 1 else bias.contiguous()
+
+    def _operands(self, block: Block, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Tensor]:
+        shared = [tensor[:, :, slice(*block.keys)] for tensor in (key, value)]
+        if self.key_heads is not None:
+            shared = [tensor.index_select(1, self.key_heads) for tensor in shared]
+        dense = [x if x.stride(-1) == 1 else x.contiguous() for x in (query[:, :, block.rows], *shared)]
+        return [*dense, self._bias(block, mask)] if block.masked else dense
+
+    def _attend(
+        self, draws: Draws, block: Block, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        dropout = self.dropout if draws.dropout else 0.0
+        if not self.fused or (dropout and draws.exact):
+            return self.unfused(draws, block, query, key, value, bias)
+        is_causal = self.causal and bias is None
+        if is_causal and block.queries[0] > 0:
+            bias, is_causal = causal_lower_right(query.shape[2], key.shape[2]), False
+        with draws.as_default(self._score_spans(block), query.device) if dropout else nullcontext():
+            return scaled_dot_product_attention(
+                query, key, value, bias, dropout, is_causal, scale=self.scale, enable_gqa=key.shape[1] != query.shape[1]
+            )
+
+    def _score_spans(self, block: Block) -> Any:
+        return (*self.site.spans[OUTPUT][:2], (block.queries,), (block.keys,))
+
+    def unfused(
+        self, draws: Draws, block: Block, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        if key.shape[1] != query.shape[1]:
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        scores = (query * self.scale) @ key.mT
+        if bias is not None:
+            # As in PyTorch, a query that sees no key gives zeros.
+            blind = bias.detach().isneginf().all(-1, keepdim=True)
+            scores = scores.add_(bias.masked_fill(blind, 0))
+        elif self.causal:
+            scores = scores.masked_fill_(~self._visible(block), -math.inf)
+        shape = tuple(self.site.rule.sizes[factor] for factor in "bhqk")
+        result = draws.drop(scores.softmax(-1), self.dropout, shape, self._score_spans(block)) @ value
+        return result if bias is None else result.masked_fill(blind, 0)
+
+    def _wanted(self, block: Block) -> tuple[bool, ...]:
+        return (*self.site.wanted, False)[: 3 + block.masked]
+
+    def forward(
+        self, draws: Draws, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, list[Recording]]:
+        """Where PyTorch has no fused kernel, the backward computes the scores again, unless the plan keeps them."""
+        records = any(self.site.wanted) and (self.fused or not self.site.options.fused_attention)
+        results, recordings = [], []
+        for block in self.blocks:
+            attend, operands = partial(self._attend, draws, block), self._operands(block, query, key, value, mask)
+            if records:
+                recordings.append(Recording(attend, operands, self._wanted(block)))
+            results.append(recordings[-1].take_result() if records else attend(*operands))
+        return results[0] if len(results) == 1 else torch.cat(results, 2), recordings
+
+    def backward(self, draws: Draws, upstream: Tensor, saved: Saved, recordings: list[Recording]) -> Gradients:
+        totals: list[Tensor | None] = [None] * len(self.site.wanted)
+        for number, block in enumerate(self.blocks):
+            operands = self._operands(block, saved[0], saved[1], saved[2], saved[3] if self.has_mask else None)
+            if recordings:
+                recording, result = recordings[number], saved[OUTPUT][:, :, block.rows]
+            else:
+                recording = Recording(partial(self._attend, draws, block), operands, self._wanted(block))
+                result = recording.take_result()
+            for position, gradient in enumerate(recording.gradients(upstream[:, :, block.rows], [*operands, result])):
+                if gradient is not None:
+                    totals[position] = self._add(totals[position], position, block, gradient)
+        return totals
+
+    def _add(self, total: Tensor | None, position: int, block: Block, gradient: Tensor) -> Tensor:
+        """Adds the gradient of a block's operand to that of the tile."""
+        shape = self.site.shape(position)
+        if position in (1, 2) and self.key_heads is not None:
+            summed = gradient.new_zeros((shape[0], shape[1], *gradient.shape[2:]), dtype=widened(self.dtype))
+            gradient = summed.index_add_(1, self.key_heads, gradient.to(summed.dtype)).to(self.dtype)
+        if position == 3:
+            total = self.site.zeros(3) if total is None else total
+            part = self._mask_part(block, total)
+            part += (gradient * self._visible(block) if self.causal else gradient).sum_to_size(part.shape)
+            return total
+        start = block.rows.start if position == 0 else block.keys[0]
+        if total is None:
+            return reframe(gradient, {2: (start, shape[2])})
+        total.narrow(2, start, gradient.shape[2]).add_(gradient)
+        return total
+
+    def reference(self, draws: Draws, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        block = Block(slice(None), (0, query.shape[2]), (0, self.key_count), self.has_mask or self.window is not None)
+        bias = self._bias(block, mask) if block.masked else None
+        if self.dropout and draws.dropout:
+            return self.unfused(draws, block, query, key, value, bias)
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        is_causal = self.causal and bias is None
+        return scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, scale=self.scale)
+
+
+@kernel("attention")
+def attention(site: Site, *, causal: bool, window: int | None, scale: float | None, dropout: float) -> Passes:
+    state = Attention(site, causal, window, scale, dropout)
+    if site.rule.random:
+        return Passes(state.forward, state.backward, state.reference, fresh=True)
+    forward, backward, reference = (partial(run, NO_DRAWS) for run in (state.forward, state.backward, state.reference))
+    return Passes(forward, backward, reference, fresh=True)
