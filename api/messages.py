@@ -34,6 +34,7 @@ class PlanSummary(BaseModel):
     name: str | None = Field(description="The graph's name.")
     mode: str
     cluster: str
+    device_count: int
     parallelism: str
     step_time_s: float
     peak_memory_bytes: int
@@ -114,9 +115,14 @@ class Worker(Body):
 
     id: Id
     name: Label
+    kind: Literal["cuda", "cpu"]
     device: Label
     device_count: int = Field(ge=1, le=2**20)
     memory_bytes: Bytes = Field(description="Of one device.")
+
+    @property
+    def gpu_count(self) -> int:
+        return self.device_count if self.kind == "cuda" else 0
 
 
 class Lease(BaseModel):

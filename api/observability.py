@@ -1,9 +1,7 @@
-"""JSON logs and Prometheus metrics."""
+"""Prometheus metrics, and the log of requests."""
 
-import json
 import logging
 import time
-from datetime import UTC, datetime
 from http import HTTPMethod
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -66,23 +64,3 @@ class Observe:
         level = logging.DEBUG if status < 400 and route.endswith(_ROUTINE_SUFFIXES) else logging.INFO
         fields = {"method": method, "path": scope["path"][:200], "status": status, "duration_s": round(duration_s, 4)}
         logger.log(level, "Request answered", extra={"fields": fields})
-
-
-class JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
-
-
-def log_as_json(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("api").setLevel(level.upper())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import uvicorn
 
 from api.app import create_app
-from api.observability import log_as_json
+from api.logs import log_as_json
 from api.service import Service
 from api.settings import Settings
 from api.solving.process import COMMAND

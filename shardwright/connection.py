@@ -45,6 +45,8 @@ class Connection:
             base_url=base_url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(_READ_TIMEOUT_S, connect=10),
+            # A proxy from the environment cannot reach this machine's loopback, and must not see its token.
+            mounts={f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")},
         )
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, ServiceError) and error.may_pass),

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Header, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import IntegrityError
 
 from api.bodies import copy_body, new_router
 from api.messages import Job, RunRequest, Upload
@@ -35,7 +36,11 @@ def create_run(
         raise not_found("plan", plan_id)
     if run.tensors:
         require_upload(service, "tensors", run.tensors)
-    return accepted(service.runs.submit(plan_id, run, idempotency_key))
+    try:
+        return accepted(service.runs.submit(plan_id, run, idempotency_key))
+    except IntegrityError:
+        # The plan was deleted just now.
+        raise not_found("plan", plan_id) from None
 
 
 @router.post("/v1/tensors", status_code=201, openapi_extra={"requestBody": {"required": True, **_BINARY}})

@@ -46,7 +46,7 @@ async def lease_run(service: CurrentService, request: Request, worker: Worker, w
     # The next call announces the worker again, and must come before it is taken for absent.
     deadline = time.monotonic() + min(wait, service.settings.lease_s)
     while not (service.stopping.is_set() or await request.is_disconnected()):
-        if lease := await run_in_threadpool(service.runs.lease, worker.id):
+        if lease := await run_in_threadpool(service.runs.lease, worker):
             return Response(lease.model_dump_json(), media_type="application/json")
         if time.monotonic() >= deadline:
             break

@@ -1,10 +1,10 @@
 """The solver process. It reads requests from a connection, and answers each with progress and then an outcome."""
 
+import logging
 import os
 import signal
 import sys
 import threading
-import traceback
 import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pydantic import BaseModel
 
 from api.documents import parse_json
+from api.logs import log_as_json
 from api.messages import JobProgress, PlanSummary
 from api.problems import Problem
 from planner.errors import InvalidInputError, ShardwrightError
@@ -34,6 +35,8 @@ _WARM_UP = {
     "mode": "infer",
 }
 
+logger = logging.getLogger(__name__)
+
 
 class Message(BaseModel):
     """After a summary comes the compressed plan, as a message of its own."""
@@ -44,6 +47,7 @@ class Message(BaseModel):
 def main(planner: Planner = make_plan) -> None:
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    log_as_json("warning")
     os.nice(_NICENESS)
     sys.addaudithook(_refuse_network)
     planner(validate(Request, _WARM_UP), no_progress)
@@ -65,7 +69,7 @@ def _answer(connection: Connection, planner: Planner, payload: bytes) -> None:
     except ShardwrightError as error:
         _send(connection, Problem.refusal(error))
     except Exception as error:
-        traceback.print_exc()
+        logger.exception("The planner failed")
         _send(
             connection,
             Problem.of(500, f"The planner failed with {type(error).__name__}. The service's log has the cause."),
@@ -85,6 +89,7 @@ def summarize(plan: Plan) -> PlanSummary:
         name=plan.graph.name,
         mode=plan.mode,
         cluster=plan.cluster.name,
+        device_count=plan.cluster.device_count,
         parallelism=plan.parallelism.summary,
         step_time_s=plan.estimate.step_time_s,
         peak_memory_bytes=plan.estimate.peak_memory_bytes,

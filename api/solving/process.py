@@ -70,4 +70,4 @@ def _environment() -> dict[str, str]:
     secrets = ("SHARDWRIGHT_TOKEN", "SHARDWRIGHT_DATABASE_URL", "PGPASSWORD")
     environment = {name: value for name, value in os.environ.items() if name.upper() not in secrets}
     import_path = os.pathsep.join(filter(None, [str(_PACKAGES), os.environ.get("PYTHONPATH")]))
-    return {**environment, "PYTHONPATH": import_path, "HF_HUB_OFFLINE": "1"}
+    return {**environment, "PYTHONPATH": import_path, "HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}

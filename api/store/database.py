@@ -17,6 +17,7 @@ from sqlalchemy.sql.expression import FunctionElement
 from planner.errors import InvalidInputError, ShardwrightError, needing_extra
 
 _MIGRATION_LOCK = 0x5348415244
+_FREE_LOCKS_OF_A_LOST_REPLICA = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
 _URL_HINT = "Set SHARDWRIGHT_DATABASE_URL to sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME."
 
 
@@ -56,8 +57,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
         with self._turn, self._engine.begin() as connection:
-            if self._is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self._is_sqlite else _FREE_LOCKS_OF_A_LOST_REPLICA)
             yield connection
 
     def write(self, statement: Executable) -> int:

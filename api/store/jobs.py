@@ -70,7 +70,7 @@ class JobStore:
         query = select(jobs.c.kind, jobs.c.state, func.count().label("total")).group_by(jobs.c.kind, jobs.c.state)
         return {(row.kind, row.state): row.total for row in self._database.read(query)}
 
-    def submit(self, kind: JobKind, payload: bytes, key: str | None, **columns: str | None) -> Job:
+    def submit(self, kind: JobKind, payload: bytes, key: str | None, **columns: object) -> Job:
         """The job that has this key, or else a new one."""
         job_id, compressed = uuid.uuid4().hex, zlib.compress(payload, 1)
         new = {"id": job_id, "kind": kind, "key": key, "state": "queued", "attempt": 0, "crashes": 0}

@@ -6,20 +6,24 @@ A run that every worker has declined fails with those reasons.
 
 import hashlib
 
-from sqlalchemy import ColumnElement, and_, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, and_, delete, exists, insert, or_, select, update
 
 from api.messages import Job, JobProgress, Lease, RunReport, RunRequest, RunResult, Setback, Worker
 from api.problems import Problem
 from api.settings import GIB, Settings
 from api.store.database import Database, Now
 from api.store.jobs import Attempt, JobStore, end_jobs, requeue_jobs
-from api.store.tables import declines, jobs, measurements, workers
+from api.store.tables import declines, jobs, measurements, plans, workers
 from planner.errors import InvalidInputError, RunError
 from planner.plan import Measurement
 
 # A silent worker counts for this many leases, so that a restart does not fail the runs that only it can take.
 _LEASES_OF_GRACE = 3
 _MAX_REASONS_SHOWN = 5
+
+
+def _declined_by(worker_id: str | ColumnElement[str]) -> ColumnElement[bool]:
+    return exists().where(declines.c.job_id == jobs.c.id, declines.c.worker_id == worker_id).correlate_except(declines)
 
 
 class RunStore:
@@ -31,10 +35,12 @@ class RunStore:
     def submit(self, plan_id: str, run: RunRequest, idempotency_key: str | None) -> Job:
         payload = run.model_dump_json()
         key = hashlib.sha256(f"{plan_id} {payload} {idempotency_key}".encode()).hexdigest() if idempotency_key else None
-        return self._jobs.submit("run", payload.encode(), key, plan_id=plan_id, tensors_id=run.tensors)
+        device_count = select(plans.c.summary["device_count"].as_integer()).where(plans.c.id == plan_id)
+        columns = {"plan_id": plan_id, "tensors_id": run.tensors, "device_count": device_count.scalar_subquery()}
+        return self._jobs.submit("run", payload.encode(), key, **columns)
 
     def announce(self, worker: Worker) -> None:
-        columns = {"announcement": worker.model_dump(), "seen_at": Now()}
+        columns = {"announcement": worker.model_dump(), "gpu_count": worker.gpu_count, "seen_at": Now()}
         statement = self._database.insert(workers).values(id=worker.id, **columns)
         self._database.write(statement.on_conflict_do_update(index_elements=[workers.c.id], set_=columns))
 
@@ -45,9 +51,11 @@ class RunStore:
         rows = self._database.read(select(workers.c.announcement).where(self._is_present).order_by(workers.c.id))
         return [Worker.model_validate(row.announcement) for row in rows]
 
-    def lease(self, worker_id: str) -> Lease | None:
-        declined = exists().where(declines.c.job_id == jobs.c.id, declines.c.worker_id == worker_id)
-        claim = self._jobs.claim("run", ~declined, owner=worker_id)
+    def lease(self, worker: Worker) -> Lease | None:
+        """Ranks that share a device say little about step time, so such a run is left to a worker with more GPUs."""
+        larger = exists().where(self._is_present, workers.c.gpu_count > worker.gpu_count, ~_declined_by(workers.c.id))
+        eligible = and_(~_declined_by(worker.id), or_(jobs.c.device_count <= worker.gpu_count, ~larger))
+        claim = self._jobs.claim("run", eligible, owner=worker.id)
         if claim is None:
             return None
         assert claim.plan_id is not None
@@ -98,8 +106,7 @@ class RunStore:
         """Ends the runs that every worker has declined, and those for which no worker came."""
         waiting = and_(jobs.c.state == "queued", jobs.c.kind == "run")
         anyone = exists().where(self._is_present)
-        declined = exists().where(declines.c.job_id == jobs.c.id, declines.c.worker_id == workers.c.id)
-        candidate = exists().where(self._is_present, ~declined.correlate(jobs, workers))
+        candidate = exists().where(self._is_present, ~_declined_by(workers.c.id))
         someone_lately = exists().where(workers.c.seen_at > Now() - self._settings.worker_wait_s)
         overdue = and_(jobs.c.awaited_since < Now() - self._settings.worker_wait_s, ~someone_lately)
         hopeless = and_(waiting, ~candidate, anyone | overdue)

@@ -54,6 +54,7 @@ jobs = Table(
     Column("release", String),
     Column("state", String, nullable=False),
     Column("plan_id", ForeignKey("plans.id", ondelete="CASCADE"), index=True),
+    Column("device_count", Integer),
     Column("tensors_id", String),
     Column("outputs_id", String),
     Column("attempt", Integer, nullable=False),
@@ -82,6 +83,7 @@ workers = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("announcement", JSON, nullable=False),
+    Column("gpu_count", Integer, nullable=False),
     Column("seen_at", Double, nullable=False),
 )
 

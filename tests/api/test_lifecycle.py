@@ -3,9 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
+
 from benchmarks.service_crashes import run_trial
 from benchmarks.service_processes import Replica, has_ended, mlp_request, wait_for
-from tests.api.harness import serving
+from tests.api.harness import problem, serving
 
 
 def test_the_command_ignores_a_users_api_folder_and_stops_cleanly(tmp_path, monkeypatch):
@@ -36,6 +38,19 @@ def test_a_shutdown_puts_a_running_job_back(tmp_path):
         job = http.post("/v1/plans?wait=0", json=mlp_request(name="spin")).json()
         wait_for(lambda: http.service.jobs.get(job["id"]).state == "running")
     assert http.service.jobs.get(job["id"]).state == "queued"
+
+
+def test_the_service_outlasts_an_outage_of_its_database(tmp_path, postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE outage")
+        with serving(tmp_path, database_url=postgres_url.replace("/postgres?", "/outage?")) as http:
+            job = http.post("/v1/plans?wait=0", json=mlp_request()).json()
+            admin.execute("ALTER DATABASE outage ALLOW_CONNECTIONS false")
+            admin.execute("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = 'outage'")
+            problem(http.get("/readyz"), 503)
+            assert http.get("/healthz").is_success
+            admin.execute("ALTER DATABASE outage ALLOW_CONNECTIONS true")
+            assert http.get(f"/v1/jobs/{job['id']}").json() == job
 
 
 def test_kills_lose_nothing_with_two_replicas(tmp_path, postgres_url):

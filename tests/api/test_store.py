@@ -45,14 +45,15 @@ def submit(service, key="key"):
     return service.jobs.submit("plan", b"payload", key, release=RELEASE)
 
 
-def announce(service):
-    worker = Worker(id=uuid.uuid4().hex, name="box", device="cpu", device_count=2, memory_bytes=2**30)
+def announce(service, gpus=0):
+    kind = "cuda" if gpus else "cpu"
+    worker = Worker(id=uuid.uuid4().hex, name="box", kind=kind, device=kind, device_count=gpus or 1, memory_bytes=1)
     service.runs.announce(worker)
-    return worker.id
+    return worker
 
 
-def lease(service, worker_id):
-    taken = service.runs.lease(worker_id)
+def lease(service, worker):
+    taken = service.runs.lease(worker)
     return taken and Attempt(taken.job_id, taken.attempt)
 
 
@@ -180,6 +181,14 @@ def test_a_run_waits_for_the_worker_that_has_not_declined_it(service):
     service.runs.finish(lease(service, large), report())
     assert service.jobs.get(job.id).result.outputs_url == f"/v1/tensors/{'0' * 32}"
     assert [measured.step_time_s for measured in service.plans.load(job.plan_id).measurements] == [0.5]
+
+
+def test_ranks_share_a_device_only_if_no_worker_with_more_gpus_takes_the_run(service):
+    service.runs.submit(store_plan(service), RunRequest(), None)
+    cpu, one, two, eight = (announce(service, gpus) for gpus in (0, 1, 2, 8))
+    for taker, waiting in ((two, [cpu, one]), (eight, [cpu, one]), (one, [cpu]), (cpu, [])):
+        assert not any(lease(service, worker) for worker in waiting)
+        service.runs.set_back(lease(service, taker), Setback(kind="declined", detail="too small"))
 
 
 def test_a_run_that_all_decline_fails_with_their_reasons_and_spares_the_next(service):

@@ -89,6 +89,12 @@ def test_the_token_comes_from_the_environment(http, monkeypatch):
     assert Client(http.url + "/").plan(mlp_request()) == local_plan()
 
 
+def test_loopback_is_not_reached_through_a_proxy(http, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    assert Client(http.url, "secret", retry_s=0).plan(mlp_request()) == local_plan()
+
+
 def test_bad_and_dead_urls_are_explained():
     with pytest.raises(InvalidInputError, match="http://"):
         Client("localhost:8000")

@@ -36,6 +36,7 @@ def upgrade() -> None:
         Column("release", String),
         Column("state", String, nullable=False),
         Column("plan_id", String, ForeignKey("plans.id", ondelete="CASCADE"), index=True),
+        Column("device_count", Integer),
         Column("tensors_id", String),
         Column("outputs_id", String),
         Column("attempt", Integer, nullable=False),
@@ -59,6 +60,7 @@ def upgrade() -> None:
         "workers",
         Column("id", String, primary_key=True),
         Column("announcement", JSON, nullable=False),
+        Column("gpu_count", Integer, nullable=False),
         Column("seen_at", Double, nullable=False),
     )
     op.create_table(
