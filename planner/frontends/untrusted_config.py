@@ -1,4 +1,4 @@
-"""Makes a Hugging Face config from anyone safe to build: it describes an architecture of sane size, and nothing else."""
+"""Makes a Hugging Face config from anyone safe to build: an architecture of sane size, and nothing else."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ def checked_config(config: dict[str, Any], path: str = "hf_config", depth: int =
     """A copy without the keys that choose code to load or results to keep."""
     if config.get("quantization_config"):
         raise InvalidInputError(
-            f"{path}.quantization_config: quantized weights cannot be planned. Remove the key to plan the model unquantized."
+            f"{path}.quantization_config: quantized weights cannot be planned. Remove the key to plan without it."
         )
     uses_timm = config.get("use_timm_backbone") or str(config.get("model_type")).startswith("timm_")
     if uses_timm or isinstance(config.get("backbone"), str):

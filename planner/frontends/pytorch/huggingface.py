@@ -95,10 +95,8 @@ def _class_names(task: str, model_type: str) -> tuple[str, ...]:
 def _choose_task(config: Any, model_type: str, wanted: str | None) -> str:
     offered = [task for task in _TASKS if _class_names(task, model_type)]
     if not offered or (wanted and wanted not in offered):
-        raise InvalidInputError(
-            f"A {model_type} model has {f'no task {wanted}, only {offered}' if offered else 'no task with known inputs'}. "
-            "For any other use, build it yourself and call shardwright.capture."
-        )
+        lack = f"no task {wanted}, only {offered}" if offered else "no task with known inputs"
+        raise InvalidInputError(f"A {model_type} model has {lack}. Build it yourself and use shardwright.capture.")
     saved = [task for task in offered if set(_class_names(task, model_type)) & set(config.architectures or ())]
     # Encoders and encoder-decoders also have a decoder-only class, which is rarely what their config means.
     if len(offered) > 1 and {"masked_lm", "seq2seq_lm", "speech_seq2seq"} & set(offered):
@@ -110,7 +108,8 @@ def _build(settings: dict[str, Any], wanted_task: str | None) -> tuple[Any, str]
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING_NAMES:
         raise InvalidInputError(
-            f"transformers {transformers.__version__} has no model_type {model_type!r:.100}, and remote code is never run."
+            f"transformers {transformers.__version__} has no model_type {model_type!r:.100}, "
+            "and remote code is never run."
             f"{suggestion(str(model_type)[:100], CONFIG_MAPPING_NAMES)} For your own class, use shardwright.capture."
         )
     try:

@@ -158,8 +158,12 @@ class Tracer(TorchDispatchMode):
     def _call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func._opname
         translator = None if opaque.has_user_rule(func) or func.namespace != "aten" else TRANSLATORS.get(name)
-        # On the CPU, autocast acts on the products inside einsum rather than on einsum itself.
-        if (not translator and not opaque.can_run(func)) or (name == "einsum" and torch.is_autocast_enabled("cpu")):
+        if name in ("einsum", "tensordot"):
+            # On the CPU, autocast acts on the products inside these ops rather than on the ops themselves.
+            with torch.overrides.enable_reentrant_dispatch():
+                if torch.is_autocast_enabled("cpu"):
+                    return self._decomposed(func, args, kwargs)
+        if not translator and not opaque.can_run(func):
             return self._decomposed(func, args, kwargs)
         layouts = self._layout(func, args, kwargs)
         if isinstance(layouts, _Layout) and layouts.is_same and not func._schema.is_mutable and name != "detach":

@@ -7,7 +7,7 @@ from planner.frontends.builder import Builder, Value
 from planner.frontends.constants import uniform
 from planner.frontends.rewrites.broadcasts import unexpanded
 from planner.frontends.rewrites.layers import scalar_of
-from planner.frontends.rewrites.masks import Band, hiding, is_moderate, split_band
+from planner.frontends.rewrites.masks import Band, hiding, is_moderate, may_swallow_scores, split_band
 
 _MAX_SCORE_OPS = 8
 
@@ -74,8 +74,11 @@ def from_softmax(builder: Builder, value: Value) -> Value | None:
         operands.append(mask if mask.dtype in ("bool", "float32") else builder.cast(mask, value.dtype))
     if value.rank == 3:
         operands = [builder.reshape(x, (x.shape[0], 1, *x.shape[1:])) if x.rank == 3 else x for x in operands]
-    with builder.inside(weights.scope if value.scope.startswith(weights.scope) else value.scope):
-        return builder.reshape(builder.op("attention", *operands, scale=scale, **attrs), value.shape)
+    fused = builder.op("attention", *operands, scale=scale, **attrs)
+    # Fused kernels lose the normaliser of a swallowed row, which leaves their result right and their gradients wrong.
+    if fused.varying and any(map(may_swallow_scores, fused.inputs[3:])):
+        return None
+    return builder.reshape(fused, value.shape)
 
 
 def _is_scores(scores: Value, weights: Value) -> bool:

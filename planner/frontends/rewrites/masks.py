@@ -1,11 +1,12 @@
 """Finds the causal band in an attention mask without building the mask, whose size is the square of the sequence."""
 
 import math
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.frontends.builder import Builder, Value, ancestry, beneath
+from planner.frontends.builder import Builder, Value, beneath
 from planner.frontends.constants import array_of, progression, uniform
 from planner.graph.schema import Parameter
 
@@ -122,14 +123,26 @@ def hiding(value: Value) -> tuple[Value, Value, bool, float] | None:
     return None
 
 
+def _fills(bias: Value) -> frozenset[float]:
+    """The hiding scores that a bias may hold. Weights and products hold none, and a given mask may hold any."""
+    if "fills" not in bias.facts:
+        found: set[float] = set()
+        if bias.source:
+            found = {-sys.float_info.max} if bias.type.is_float and not isinstance(bias.source, Parameter) else set()
+        elif bias.type.is_float and bias.family in ("pointwise", "view", "source"):
+            numbers = [*bias.attrs.values(), *bias.attrs.get("values", ()), *([-math.inf] if bias.op == "log" else [])]
+            found = {-abs(number) for number in numbers if isinstance(number, int | float)}
+            found = {number for number in found if number <= HIDING_SCORE}.union(*map(_fills, bias.inputs))
+        bias.facts["fills"] = frozenset(found)
+    fills: frozenset[float] = bias.facts["fills"]
+    return fills
+
+
 def is_moderate(bias: Value) -> bool:
-    """Whether a bias is made of weights and ordinary constants, and so hides nothing by itself."""
-    if "moderate" not in bias.facts:
-        bias.facts["moderate"] = all(
-            isinstance(value.source, Parameter)
-            if value.source
-            else not any(isinstance(attr, float) and attr <= HIDING_SCORE for attr in value.attrs.values())
-            and value.op != "constant"
-            for value in ancestry([bias])
-        )
-    return bool(bias.facts["moderate"])
+    """Whether a bias hides nothing by itself."""
+    return not _fills(bias)
+
+
+def may_swallow_scores(bias: Value) -> bool:
+    """Whether a row may be all of one finite fill that is so large that adding scores to it changes nothing."""
+    return any(-math.inf < fill < 10 * HIDING_SCORE for fill in _fills(bias))

@@ -68,20 +68,20 @@ def test_padding_beside_a_causal_mask_stays_one_row_per_sample():
 
 
 @pytest.mark.parametrize(
-    "hide",
+    ("hide", "fused"),
     [
-        lambda scores, kept: scores.masked_fill(~kept, -1e9),
-        lambda scores, kept: scores.masked_fill(~kept | (distance() < 0), LOWEST),
-        lambda scores, kept: scores + torch.where(kept & (distance() >= 0), scores.new_zeros(()), LOWEST),
-        lambda scores, kept: scores + (1 - kept.double()) * LOWEST,
-        lambda scores, kept: scores + (1 - kept.double()) * -10000 + torch.where(distance() < 0, -10000.0, 0.0),
+        (lambda scores, kept: scores.masked_fill(~kept, -1e9), True),
+        (lambda scores, kept: scores.masked_fill(~kept | (distance() < 0), LOWEST), True),
+        (lambda scores, kept: scores + (1 - kept.double()) * -10000 + torch.where(distance() < 0, -1e4, 0.0), True),
+        (lambda scores, kept: scores + torch.where(kept & (distance() >= 0), scores.new_zeros(()), LOWEST), False),
+        (lambda scores, kept: scores + (1 - kept.double()) * LOWEST, False),
     ],
 )
-def test_rows_that_see_no_key_keep_their_eager_meaning(hide):
+def test_rows_that_see_no_key_keep_their_eager_meaning(hide, fused):
     def function(q, k, v, kept):
         return attend(q, k, v, lambda scores: hide(scores, kept[:, None, None]))
 
-    assert "softmax" not in kinds(check(function, *floats(HEADS, HEADS, HEADS), LEFT_PADDED))
+    assert ("attention" in kinds(check(function, *floats(HEADS, HEADS, HEADS), LEFT_PADDED))) == fused
 
 
 def test_a_learned_bias_keeps_its_gradient_beside_a_causal_mask():
