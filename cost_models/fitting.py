@@ -4,10 +4,11 @@ The fit minimises a robust loss of log(predicted / measured) over the logarithms
 and seconds count alike. A weak pull towards the starting device keeps what the timings say nothing about.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from cost_models.device import Device
 from cost_models.timings import AttentionTiming, CollectiveTiming, MatmulTiming, StreamTiming, Timing
@@ -17,7 +18,6 @@ Vector = NDArray[np.float64]
 # Errors beyond about this much count by their size, not their square: a disturbed timing must not drag the fit.
 _OUTLIER_LOG_ERROR = 0.1
 _PULL_TO_START = 0.05
-_MAX_ITERATIONS = 60
 _DIFFERENCE_STEP = 1e-5
 
 
@@ -36,19 +36,38 @@ def fit(start: Device, timings: Sequence[Timing], constants: Sequence[str], *, f
         return start
     weights = np.array([timing.predicted_s(start) for timing in timings]) ** (0.5 if favour_long else 0)
     weights /= np.median(weights)
-    lowest, highest = np.log([_bounds(name) for name in constants]).T
-    origin = np.log([getattr(start, name) for name in constants])
+
+    def ratios(values: Sequence[float]) -> list[float]:
+        trial = start.model_copy(update=dict(zip(constants, values, strict=True)))
+        return [timing.predicted_s(trial) / timing.measured_s for timing in timings]
+
+    bounds = [bounds_of(Device, name) for name in constants]
+    fitted = fit_ratios(ratios, [getattr(start, name) for name in constants], bounds, weights)
+    return start.replace(**dict(zip(constants, fitted, strict=True)))
+
+
+def fit_ratios(
+    ratios: Callable[[Sequence[float]], Sequence[float]],
+    start: Sequence[float],
+    bounds: Sequence[tuple[float, float]],
+    weights: Vector | float = 1.0,
+    max_iterations: int = 60,
+) -> list[float]:
+    """The positive constants that bring `ratios`, each predicted over measured, nearest to one."""
+    (lowest, highest), origin = np.log(bounds).T, np.log(start)
+    known: dict[bytes, Vector] = {}
 
     def log_errors(point: Vector) -> Vector:
-        trial = start.model_copy(update=dict(zip(constants, np.exp(point).tolist(), strict=True)))
-        return np.log([timing.predicted_s(trial) / timing.measured_s for timing in timings])
+        if (key := point.tobytes()) not in known:
+            known[key] = np.log(ratios(np.exp(point).tolist()))
+        return known[key]
 
     def loss(point: Vector) -> float:
-        robust = _OUTLIER_LOG_ERROR * weights @ np.hypot(log_errors(point), _OUTLIER_LOG_ERROR)
+        robust = _OUTLIER_LOG_ERROR * (weights * np.hypot(log_errors(point), _OUTLIER_LOG_ERROR)).sum()
         return float(robust + np.square(_PULL_TO_START * (point - origin)).sum() / 2)
 
     point = origin
-    for _ in range(_MAX_ITERATIONS):
+    for _ in range(max_iterations):
         # One Gauss-Newton step of reweighted least squares.
         errors = log_errors(point)
         nudges = np.eye(len(point)) * _DIFFERENCE_STEP
@@ -64,7 +83,7 @@ def fit(start: Device, timings: Sequence[Timing], constants: Sequence[str], *, f
         point = best
         if settled:
             break
-    return start.replace(**{name: rounded(value) for name, value in zip(constants, np.exp(point), strict=True)})
+    return [rounded(value) for value in np.exp(point)]
 
 
 def rounded(value: float) -> float:
@@ -121,10 +140,10 @@ def _least_network_gb_per_s(device: Device, timings: Sequence[CollectiveTiming])
     latencies = dict.fromkeys(["collective_latency_us", "intra_node_hop_us", "inter_node_hop_us"], 0)
     bare_network = device.replace(intra_node_gb_per_s=1e9, inter_node_gb_per_s=1, **latencies)
     needed = max(timing.predicted_s(bare_network) / timing.measured_s for timing in timings)
-    return float(np.clip(needed, *_bounds("inter_node_gb_per_s")))
+    return float(np.clip(needed, *bounds_of(Device, "inter_node_gb_per_s")))
 
 
-def _bounds(name: str) -> tuple[float, float]:
-    limits = Device.model_fields[name].metadata
+def bounds_of(model: type[BaseModel], name: str) -> tuple[float, float]:
+    limits = model.model_fields[name].metadata
     lowest = max([1e-9, *(limit.ge for limit in limits if hasattr(limit, "ge"))])
     return lowest, min([1e9, *(limit.le for limit in limits if hasattr(limit, "le"))])

@@ -23,6 +23,7 @@ _ITEM_BYTES = {
     "complex128": 16,
 }
 _QUERY_TILE_ROWS = 128
+_TENSOR_CORE_ALIGNMENT = 8
 # Passes over the scores between the matmuls of unfused attention. Forward, masking and softmax each read and write
 # them. Backward, softmax reads two and writes one, and masking reads and writes.
 _SCORE_PASSES_FORWARD = (2, 2)
@@ -80,15 +81,18 @@ def _unfused_attention_s(
 ) -> Seconds:
     score_bytes = item_bytes(dtype) * batch_heads * queries * keys
     passes = _SCORE_PASSES_BACKWARD if backward else _SCORE_PASSES_FORWARD
-    total_s = (
-        matmul_s(device, dtype, batch_heads, queries, keys, head_dim)
-        + sum(stream_s(device, count * score_bytes) for count in passes)
-        + matmul_s(device, dtype, batch_heads, queries, head_dim, keys)
-    )
+    products_s = matmul_s(device, dtype, batch_heads, queries, keys, head_dim)
+    products_s = products_s + matmul_s(device, dtype, batch_heads, queries, head_dim, keys)
     if backward:
         # Two products of the forward shapes give the gradients of scores and queries; these give keys' and values'.
-        total_s = total_s + 2 * matmul_s(device, dtype, batch_heads, keys, head_dim, queries)
-    return total_s
+        products_s = products_s + 2 * matmul_s(device, dtype, batch_heads, keys, head_dim, queries)
+    if item_bytes(dtype) == 2:
+        # Rows that are not aligned keep a batched product off the tensor cores.
+        flops = (8.0 if backward else 4.0) * batch_heads * queries * keys * head_dim
+        is_misaligned = head_dim % _TENSOR_CORE_ALIGNMENT > 0
+        slow_s = flops / (device.peak_flops("float32") * device.matmul_efficiency)
+        products_s = products_s + is_misaligned * slow_s
+    return products_s + sum(stream_s(device, count * score_bytes) for count in passes)
 
 
 def _memory_s(device: Device, bytes_moved: Sizes) -> Seconds:

@@ -16,6 +16,7 @@ from planner.pricing.estimate import PricedProgram
 from planner.pricing.fusion import fusion_groups
 from planner.program import Compute, Program
 from planner.rules import OUTPUT, Rule
+from planner.stack import Stack
 from planner.strategy import Strategy, place
 from planner.summary import describe
 
@@ -73,21 +74,26 @@ def assemble(
         for step in stage.backward
         if isinstance(step, Compute) and not priced.prices.rules[step.kernel].is_view
     }
+    input_counts = {op.name: len(op.inputs) for op in graph.ops}
     ops: dict[str, OpPlan] = {}
     for number, stage in enumerate(program.stages):
         for step in stage.forward:
             if isinstance(step, Compute) and (name := step.op) not in ops:
                 rule, strategy = priced.prices.rules[step.kernel], decisions.strategies[name]
                 counts, outer, local_shape = sides(rule, strategy)
+                # The divisor that the planner gives a mean loss is not one of the user's inputs.
+                shown = slice(min(len(counts), input_counts.get(name, len(counts))))
                 ops[name] = OpPlan(
-                    rule.op, counts, strategy.repeat, number, outer[:OUTPUT], outer[OUTPUT], local_shape, seconds[name],
-                    name in recomputed, folding.block.get(name), folding.template[name],
+                    rule.op, counts[shown], strategy.repeat, number, outer[:OUTPUT], outer[OUTPUT], local_shape,
+                    seconds[name], name in recomputed, folding.block.get(name), folding.template[name],
                 )  # fmt: skip
     tensors = {}
     for port in (*reversed(program.inputs), *program.parameters, *program.buffers):
         layout, shape = program.layout_of(port.value), program.values[port.value].shape
         stored, used, zero = decisions.holdings.get(port.name) or (layout, layout, 0)
         degree = stored.mesh.count(stored.cut_axes) // used.mesh.count(used.cut_axes)
+        # A pin says how a weight is held, which is no choice of ZeRO.
+        degree = 1 if port.name in decisions.pinned_tensors else degree
         kind = (
             "input"
             if port.name not in decisions.holdings
@@ -134,6 +140,11 @@ def _warnings(analysis: Analysis, program: Program) -> list[str]:
         + (f" and {len(names) - MAX_OPS_NAMED} more." if len(names) > MAX_OPS_NAMED else ".")
         for op, names in without_rule.items()
     ]
+    if analysis.training.stack != Stack():
+        warnings.append(
+            "The estimate is for the software that `training.stack` describes. Shardwright's own runtime takes another "
+            "time, and may need more memory: plan without `stack` to run the plan here."
+        )
     if analysis.is_training and not analysis.differentiated:
         warnings.append("The loss depends on nothing that requires a gradient, so the plan has no backward pass.")
     warnings += [

@@ -13,16 +13,17 @@ from planner.graph.typed import infer_types
 from planner.layouts.links import links_of
 from planner.pins.resolve import resolve_pins
 from planner.plan import Plan, Search
+from planner.pricing.estimate import PricedProgram
 from planner.progress import Progress, no_progress
 from planner.request import Recipe, Request
 from planner.search.attempt import Effort, Outcome
 from planner.search.baselines import Priced, price_baselines
 from planner.search.context import Context
-from planner.search.driver import Driver
+from planner.search.driver import Driver, Result
 from planner.search.leanest import leanest
 from planner.search.pipeline import Workload
 from planner.search.refusal import does_not_fit
-from planner.search.space import build_space
+from planner.search.space import Space, build_space
 
 OPTIMAL_GAP = 0.01
 NEAR_TIE = 1.003
@@ -56,9 +57,7 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     space = build_space(context.workload, request.recipe, request.mesh)
     effort = Effort(deadline(SEARCH_SHARE_OF_TIME))
     result = Driver(context, space, effort, lambda status, done: progress(status, 0.1 + 0.7 * min(done, 1))).run()
-    best = result.best or leanest(context, space, effort, LEAN_TRIES)
-    if best is None:
-        raise SearchError("The search found no way to run the graph. Remove some pins, or raise time_limit_s.")
+    best = _best_or_leanest(result, context, space, effort)
     progress("Pricing the baselines", 0.8)
     effort.deadline = deadline(BASELINES_SHARE_OF_TIME)
     is_free = not context.pins and request.mesh is None and request.recipe == Recipe()
@@ -80,6 +79,21 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
         problems_solved=effort.problems,
     )
     return assemble(graph, context.analysis, best.decisions, best.priced, search, [each.listed for each in baselines])
+
+
+@_collecting_rarely()
+def price_recipe(request: Request) -> PricedProgram:
+    """The program that `make_plan` finds for a recipe, without baselines. If none fits, the one with the least memory."""
+    context = prepare(request, graph_of(request))
+    space, effort = build_space(context.workload, request.recipe, request.mesh), Effort()
+    return _best_or_leanest(Driver(context, space, effort).run(), context, space, effort).priced
+
+
+def _best_or_leanest(result: Result, context: Context, space: Space, effort: Effort) -> Outcome:
+    best = result.best or leanest(context, space, effort, LEAN_TRIES)
+    if best is None:
+        raise SearchError("The search found no way to run the graph. Remove some pins, or raise time_limit_s.")
+    return best
 
 
 def graph_of(request: Request, progress: Progress = no_progress) -> Graph:

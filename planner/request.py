@@ -10,10 +10,22 @@ from cost_models import Cluster
 from planner.errors import InvalidInputError
 from planner.graph.schema import Graph, Name, to_json_numbers
 from planner.schema import Schema, validate
+from planner.stack import Stack
 from planner.tensors import spell_dtype
 
 MAX_MESH_AXES = 4
 Degree = Annotated[int, Field(ge=1, le=1 << 20)]
+Task = Literal[
+    "causal_lm",
+    "masked_lm",
+    "seq2seq_lm",
+    "speech_seq2seq",
+    "sequence_classification",
+    "token_classification",
+    "question_answering",
+    "image_classification",
+    "audio_classification",
+]
 
 
 class ModelSpec(Schema):
@@ -22,7 +34,11 @@ class ModelSpec(Schema):
     hf_config: dict[str, JsonValue] | None = None
     name: Name | None = Field(None, description="A folder or a hub name. It is read where the request is written.")
     batch: Annotated[int, Field(ge=1, le=1 << 24)] = Field(description="The global batch of one optimizer step.")
-    seq: Annotated[int, Field(ge=1, le=1 << 26)] | None = None
+    seq: Annotated[int, Field(ge=1, le=1 << 22)] | None = None
+    target_seq: Degree | None = Field(None, description="The decoder's length in an encoder-decoder; by default `seq`.")
+    image_size: Degree | tuple[Degree, Degree] | None = Field(None, description="By default the config's, or 224.")
+    padded: bool = Field(False, description="Batches come with an `attention_mask`.")
+    task: Task | None = Field(None, description="By default that of the config's `architectures`, or the usual one.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -64,6 +80,18 @@ class Training(Schema):
     attention: Literal["fused", "unfused"] = "fused"
     compile: bool = Field(False, description="Each fusion group runs, and is priced, as one kernel.")
     overlap: bool = Field(True, description="Parameter gathers and gradient reductions run beside computation.")
+    selective: Literal["cheap", "attention", "alternate_matmuls"] = Field(
+        "cheap",
+        description="What a recipe's `selective` recomputes: all that needs no matmul, only the scores of unfused "
+        "attention, or all but attention and the first, third and further odd matmuls of a block.",
+    )
+    recompute_whole_blocks: bool = Field(
+        False, description="A recipe's `full` also repeats a block's last ops, whose results no gradient needs."
+    )
+    stage_split: Literal["balanced", "equal"] = Field(
+        "balanced", description="Pipeline stages take equal times, or equal numbers of blocks."
+    )
+    stack: Stack = Field(Stack(), description="For pricing a plan that other software will run.")
 
 
 class Request(Schema):

@@ -10,9 +10,19 @@ from cost_models import Device, attention_s, matmul_s, stream_s
 from planner.request import Training
 from planner.rules import OUTPUT, Rule
 from planner.rules.rule import Product
+from planner.stack import Stack
 
 Sizes = Any
 OPTIMIZER_STATES = {"sgd": 0, "sgd_momentum": 1, "adamw": 2}
+_UNFUSED_OPTIMIZER_PASSES = {"sgd": 3, "sgd_momentum": 8, "adamw": 20}
+_PASSES_BY_FUSION = {
+    # Each float32 intermediate of a 16-bit input is written and read again.
+    "none": {"rms_norm": (9.0, 12.0), "rope": (5.0, 5.0)},
+    "standard": {},
+    # What is left of a fused dropout is its mask, and the gradient's kernel.
+    "full": {"rope": (1.0, 1.0), "dropout": (0.25, 1.25), "silu": (0.0, 0.0)},
+}
+_PASSES_BY_LOSS = {"fused": (2.0, 1.0), "float32": (12.0, 6.0)}
 
 
 class Tile(NamedTuple):
@@ -56,6 +66,7 @@ def kernel_seconds(
         visible = np.where(tile.lopsided, min(1.0, 2 * scores.visible), scores.visible)
         forward, backward = (
             attention_s(device, rule.result.dtype, *shape, visible, fused=fused, backward=backward)  # type: ignore[call-arg, misc]
+            / training.stack.attention_speed
             for backward in (False, True)
         )
     elif rule.products:
@@ -67,7 +78,7 @@ def kernel_seconds(
             shuffling = 4 * stream_s(device, kept_bytes(rule, tile, training) / 2)
             forward, backward = forward + shuffling, backward + 1.5 * shuffling
     else:
-        forward, backward = _streaming_seconds(rule, sizes, wanted, device)
+        forward, backward = _streaming_seconds(rule, _passes(rule, training.stack), sizes, wanted, device)
     return forward, backward if any(wanted) else 0.0 * forward
 
 
@@ -90,10 +101,36 @@ def _product_seconds(rule: Rule, tile: Tile, wanted: Sequence[bool], device: Dev
     return forward, backward
 
 
+def _passes(rule: Rule, stack: Stack) -> tuple[float, float]:
+    if rule.op == "cross_entropy":
+        return _PASSES_BY_LOSS.get(stack.loss, rule.passes)
+    is_bias = rule.op == "add" and rule.operands[-1].rank < rule.result.rank
+    if is_bias and stack.fusion == "full":
+        return 0.0, 0.0
+    return _PASSES_BY_FUSION[stack.fusion].get(rule.op, rule.passes)
+
+
+def is_fused_away(rule: Rule, training: Training) -> bool:
+    """Whether the op's result lives only inside its reader's kernel, which makes it again for the backward."""
+    return rule.op == "silu" and training.stack.fusion == "full"
+
+
+def overwrites_input(rule: Rule, training: Training) -> bool:
+    """Whether the first input's gradient takes that input's memory."""
+    return rule.op == "cross_entropy" and training.stack.loss == "fused"
+
+
+def _float32_copies(rule: Rule, stack: Stack) -> tuple[int, int]:
+    """Of the first input: how many the kernel keeps, and how many more it has while it runs."""
+    if rule.op == "cross_entropy" and stack.loss == "float32":
+        return 1, 2
+    return (2, 2) if rule.op == "rms_norm" and stack.fusion == "none" else (0, 0)
+
+
 def _streaming_seconds(
-    rule: Rule, sizes: Sequence[Sizes], wanted: Sequence[bool], device: Device
+    rule: Rule, passes: tuple[float, float], sizes: Sequence[Sizes], wanted: Sequence[bool], device: Device
 ) -> tuple[Sizes, Sizes]:
-    forward_passes, backward_passes = rule.passes
+    forward_passes, backward_passes = passes
     # A lookup reads only the entries that it picks.
     read = np.minimum(sizes[0], sizes[OUTPUT]) + sum(sizes[1:]) if rule.family == "index" else sum(sizes)
     forward = stream_s(device, forward_passes * read) if forward_passes else 0.0 * sizes[OUTPUT]
@@ -113,6 +150,8 @@ def _streaming_seconds(
 def kept_bytes(rule: Rule, tile: Tile, training: Training) -> Sizes:
     """What the kernel keeps for its backward, besides operands."""
     total = sum(tile.size(extra.factors) * extra.item_bytes for extra in rule.kept)
+    if copies := _float32_copies(rule, training.stack)[0]:
+        total = total + 4 * copies * tile.elements[0]
     if rule.scores and training.attention == "unfused":
         pairs = tile.size((*rule.scores.batch_heads, rule.scores.queries, rule.scores.keys))
         total = total + pairs * (rule.result.item_bytes * (1 + rule.random) + rule.random)
@@ -123,12 +162,16 @@ def scratch_bytes(rule: Rule, tile: Tile, training: Training) -> Sizes:
     """What the kernel needs only while it runs."""
     if rule.scores and training.attention == "unfused":
         return 2 * rule.result.item_bytes * tile.size((*rule.scores.batch_heads, rule.scores.queries, rule.scores.keys))
-    return 0.0
+    copies = _float32_copies(rule, training.stack)[1]
+    return 4 * copies * tile.elements[0] if copies else 0.0
 
 
 def has_large_tape(rule: Rule, training: Training) -> bool:
     return bool(
-        rule.dispatch or (rule.scores and training.attention == "unfused") or (rule.family == "window" and rule.kept)
+        rule.dispatch
+        or (rule.scores and training.attention == "unfused")
+        or (rule.family == "window" and rule.kept)
+        or _float32_copies(rule, training.stack)[0]
     )
 
 
@@ -163,6 +206,8 @@ def model_flops(rule: Rule, wanted: Sequence[bool]) -> float:
 
 def optimizer_bytes_moved(stored_bytes: Sizes, training: Training) -> Sizes:
     """A fused step reads the gradient, and reads and writes the weight and its state."""
+    if not training.stack.fused_optimizer:
+        return stored_bytes * _UNFUSED_OPTIMIZER_PASSES[training.optimizer]
     return stored_bytes * (3 + 2 * OPTIMIZER_STATES[training.optimizer])
 
 

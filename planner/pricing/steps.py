@@ -64,6 +64,8 @@ class StepPrices:
             if key not in sizes:
                 sizes[key] = program.layouts[value.layout].largest_elements(value.shape) * value.type.item_bytes
             self.value_bytes.append(sizes[key])
+        weights = [port.name for port in (*program.parameters, *program.buffers)]
+        self._of_weights = {*weights, *(f"grad.{name}" for name in weights)}
         self._kernels: dict[tuple[int, tuple[bool, ...]], StepCost] = {}
         self._parts: dict[tuple[object, ...], float] = {}
         self._fused = self._fused_shares() if training.compile else {}
@@ -90,16 +92,25 @@ class StepPrices:
             case Combine():
                 return StepCost(stream_s(self.device, sizes[step.output] + sum(sizes[value] for value in step.inputs)))
             case Accumulate():
+                if self.training.stack.fused_accumulation:
+                    return FREE
                 if step.when == "every" and self.program.micro_batches > 1:
                     return StepCost(stream_s(self.device, sizes[step.input] + 2 * sizes[step.total]))
                 is_cast = sizes[step.input] != sizes[step.total]
                 return StepCost(stream_s(self.device, sizes[step.input] + sizes[step.total])) if is_cast else FREE
             case SendRecv():
-                if step.role == "recv":
-                    return FREE
-                latency_s, per_byte_s = self.links.between_stages(self.program.devices)
-                sent = sum(sizes[value] for value in step.values)
-                return StepCost(0.0, (Transfer("send_recv", 2, sent, latency_s + sent * per_byte_s),))
+                return FREE if step.role == "recv" else StepCost(0.0, (self._message(step),))
+
+    def _message(self, step: SendRecv) -> Transfer:
+        seconds, per_byte_s = self.links.between_stages(self.program.devices)
+        sent = 0.0
+        for value in step.values:
+            layout, size = self.program.layout_of(value), self.value_bytes[value]
+            senders = layout.mesh.count(layout.copy_axes) if self.training.stack.scattered_messages else 1
+            sent += size / senders
+            if senders > 1:
+                seconds += self.links.seconds("all_gather", layout.mesh, layout.copy_axes, size - size / senders)
+        return Transfer("send_recv", 2, sent, seconds + sent * per_byte_s)
 
     def _kernel(self, index: int, wanted: tuple[bool, ...]) -> StepCost:
         """The backward if any gradient is wanted, else the forward."""
@@ -138,6 +149,13 @@ class StepPrices:
             stream_s(self.device, 2 * sum(max(sizes[part.input], sizes[part.output]) for part in step.parts)),
             (transfer,),
         )
+
+    def exposed_share(self, step: Step) -> float:
+        """How much of a collective that the program waits for holds up the computation."""
+        hidden = self.training.stack.activation_overlap
+        if hidden and isinstance(step, Move) and self.program.values[step.parts[0].input].tensor not in self._of_weights:
+            return 1 - hidden
+        return 1.0
 
     def is_slice(self, step: Move) -> bool:
         """Whether a move only looks at a part of what the device holds."""

@@ -26,6 +26,17 @@ class Pass(NamedTuple):
     """What it spends on the gathers that it starts before its own message has come."""
 
 
+class Tick(NamedTuple):
+    """When a step ran, from the start of its pass."""
+
+    step: Step
+    start_s: float
+    computed_s: float
+    stop_s: float
+    link_free_s: float
+    """When the overlapped moves so far are done."""
+
+
 @dataclass(frozen=True)
 class Timeline:
     spans: Sequence[Sequence[Span]]
@@ -41,7 +52,13 @@ def runs_in(step: Step, first: bool, last: bool) -> bool:
 
 
 def _time_pass(
-    steps: Sequence[Step], costs: Sequence[StepCost], backward: bool, first: bool, last: bool, prices: StepPrices
+    steps: Sequence[Step],
+    costs: Sequence[StepCost],
+    backward: bool,
+    first: bool,
+    last: bool,
+    prices: StepPrices,
+    ticks: list[Tick] | None = None,
 ) -> Pass:
     contention = prices.device.overlap_cost if prices.training.overlap else 1.0
     clock = link_free = compute = recompute = repeated = transfers = arrival = 0.0
@@ -60,6 +77,7 @@ def _time_pass(
         if host_s and (cost.compute_s or cost.transfers):
             issued += host_s
             clock = max(clock, issued)
+        start = clock
         clock += cost.compute_s
         repeated += cost.repeated_s
         if backward and isinstance(step, Compute):
@@ -77,7 +95,17 @@ def _time_pass(
                 clock += contention * transfer.seconds
             else:
                 clock += prices.exposed_share(step) * transfer.seconds
+        if ticks is not None:
+            ticks.append(Tick(step, start, start + cost.compute_s, clock, link_free))
     return Pass(max(clock, link_free), compute, recompute, repeated, transfers, arrival, lead)
+
+
+def pass_ticks(prices: StepPrices, stage: int, backward: bool, first: bool, last: bool) -> list[Tick]:
+    """One for each step that runs in a pass."""
+    ticks: list[Tick] = []
+    steps = prices.program.stages[stage].backward if backward else prices.program.stages[stage].forward
+    _time_pass(steps, prices.stages[stage][backward], backward, first, last, prices, ticks)
+    return ticks
 
 
 def tie_transfer(port: Port, prices: StepPrices) -> Transfer | None:

@@ -77,7 +77,7 @@ class Moments:
         self.moments = list(dict.fromkeys([*found, *seen]))
         self.ranks, self.positions = np.array(self.moments, np.int64).reshape(-1, 2).T
         self.others_in_flight = np.array([0 if each in ends else in_flight[each.rank] - 1 for each in self.moments])
-        self.accumulates = np.array(in_flight)[self.ranks] < count or analysis.training.stack.resident_gradients
+        self.accumulates = (np.array(in_flight)[self.ranks] < count) | analysis.training.stack.resident_gradients
 
     def _crowded_ranks(self, analysis: Analysis, ranks: int) -> list[int]:
         """All but those whose ops an earlier rank, with more micro-batches in flight, has too."""

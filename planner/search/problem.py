@@ -258,4 +258,6 @@ class Formulation:
         runs = (1 + context.analysis.is_training) * share * count / ranks
         for name, boundaries in context.workload.crossings(ranks, virtual).items():
             sent, node = self.tile_bytes((name, OUTPUT)), self.nodes[name]
+            if context.analysis.training.stack.scattered_messages:
+                sent = np.minimum(sent, self.rules[name].result.bytes / self.mesh.size)
             self.costs[node] = self.costs[node] + runs * boundaries * (latency_s + sent * per_byte_s)

@@ -17,8 +17,8 @@ KERNELS = {
     "matmul": (lambda device, *sizes: matmul_s(device, "bfloat16", *sizes), 4),
     "fused": (attention, 4),
     "fused backward": (partial(attention, backward=True), 4),
-    "unfused": (partial(attention, fused=False), 4),
-    "unfused backward": (partial(attention, fused=False, backward=True), 4),
+    "unfused": (lambda device, *sizes: attention(device, *sizes, 64, fused=False), 3),
+    "unfused backward": (lambda device, *sizes: attention(device, *sizes, 64, fused=False, backward=True), 3),
 }
 
 
@@ -59,6 +59,10 @@ def test_a_large_matmul_reaches_the_sustained_rate_without_tf32(dtype, least, mo
 
 def test_a_matrix_vector_product_is_bound_by_memory():
     assert matmul_s(H100, "bfloat16", 1, 1, 16384, 16384) == pytest.approx(stream_s(H100, 2 * 16384**2), rel=0.01)
+
+
+def test_unfused_attention_is_slower_with_a_misaligned_head():
+    assert attention(H100, 64, 2048, 2048, 108, fused=False) > 1.5 * attention(H100, 64, 2048, 2048, 112, fused=False)
 
 
 def test_only_fused_attention_skips_masked_pairs():

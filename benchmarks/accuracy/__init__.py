@@ -1,0 +1,1 @@
+"""Predicts published training runs with the planner, and compares."""
