@@ -28,8 +28,8 @@ from planner.search.space import Space, build_space
 OPTIMAL_GAP = 0.01
 NEAR_TIE = 1.003
 """A standard recipe this close to the search's answer is the plan, being simpler."""
-SEARCH_SHARE_OF_TIME = 0.6
-BASELINES_SHARE_OF_TIME = 0.8
+SEARCH_SHARE_OF_TIME = 0.7
+CLOSING_ANALYSES = 2.0
 LEAN_TRIES = 6
 
 
@@ -49,17 +49,21 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     graph = graph_of(request, progress)
     start = time.monotonic()
 
-    def deadline(share: float) -> float | None:
-        return None if request.time_limit_s is None else start + share * request.time_limit_s
-
     progress("Analysing the graph", 0.05)
     context = prepare(request, graph)
     space = build_space(context.workload, request.recipe, request.mesh)
+    _ = context.saved
+    # The passes that follow the search take as long as a few analyses, on any graph and machine.
+    closing_s = CLOSING_ANALYSES * (time.monotonic() - start)
+
+    def deadline(share: float) -> float | None:
+        return None if request.time_limit_s is None else start + share * (request.time_limit_s - closing_s)
+
     effort = Effort(deadline(SEARCH_SHARE_OF_TIME))
     result = Driver(context, space, effort, lambda status, done: progress(status, 0.1 + 0.7 * min(done, 1))).run()
     best = _best_or_leanest(result, context, space, effort)
     progress("Pricing the baselines", 0.8)
-    effort.deadline = deadline(BASELINES_SHARE_OF_TIME)
+    effort.deadline = deadline(1.0)
     is_free = not context.pins and request.mesh is None and request.recipe == Recipe()
     baselines = price_baselines(context, effort) if best.priced.fits or is_free else []
     best = _simplest(best, baselines) if is_free else best

@@ -43,7 +43,9 @@ class Span(NamedTuple):
     stop_s: float
 
 
-def play(orders: Sequence[Sequence[Action]], stages: int, timing: Callable[[Action], tuple[float, float, float]]) -> list[list[Span]]:
+def play(
+    orders: Sequence[Sequence[Action]], stages: int, timing: Callable[[Action], tuple[float, float, float]]
+) -> list[list[Span]]:
     """When each rank runs each of its actions.
 
     `timing` gives an action's duration, when its message reaches the next stage, and how much of the action can run

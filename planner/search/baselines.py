@@ -14,7 +14,7 @@ from planner.search.leanest import leanest
 from planner.search.space import Space, build_space, megatron_space
 
 GAP = 0.02
-MAX_WORK = 60_000
+SHARE_OF_WORK = 0.15
 
 
 class Priced(NamedTuple):
@@ -54,7 +54,7 @@ def price_baselines(context: Context, effort: Effort) -> list[Priced]:
             effort.interrupted = True
             break
         if (key := tuple(space.configurations)) not in known:
-            known[key] = Driver(context, space, effort, gap=GAP, max_work=MAX_WORK).run().best or leanest(
+            known[key] = Driver(context, space, effort, gap=GAP, share=SHARE_OF_WORK).run().best or leanest(
                 context, space, effort, 1
             )
         if outcome := known[key]:

@@ -23,8 +23,10 @@ from planner.tensors import ITEM_BYTES
 
 GAP = 0.008
 """Under the 1% that a plan calls optimal, with room for rounding."""
-MAX_WORK = 400_000
+MAX_WORK = 200_000
+WORK_PER_OP = 45
 MAX_CHECKS = 6
+MAX_LAST_TRIES = 4
 
 
 class _Next(IntEnum):
@@ -62,12 +64,12 @@ class Driver:
         effort: Effort,
         progress: Progress = no_progress,
         gap: float = GAP,
-        max_work: int = MAX_WORK,
+        share: float = 1.0,
     ) -> None:
         self.context, self.space, self.effort, self.progress = context, space, effort, progress
         self.gap = gap if len(context.analysis.graph.nodes) > SMALL_GRAPH_OPS else 1e-9
         self.limit = float(context.links.cluster.usable_bytes)
-        self.max_work = effort.work + max_work
+        self.max_work = effort.work + int(share * (MAX_WORK + WORK_PER_OP * len(context.analysis.copies)))
         self.best: Outcome | None = None
         self.checked: list[float] = []
         """The lower bounds of the configurations that were checked."""
@@ -88,9 +90,18 @@ class Driver:
             weight = partition.least_weight(configuration.virtual_stages, configuration.micro_batches)
             # Equal bounds must stay equal after rounding, so that the order of the space decides among them.
             bound = float(f"{self._ideal_s(configuration) * weight:.9e}")
-            self.queue.append(_Entry(bound, _Next.PLAY if configuration.pipeline_ranks > 1 else _Next.RELAX, order, attempt, bound))
+            self.queue.append(
+                _Entry(bound, _Next.PLAY if configuration.pipeline_ranks > 1 else _Next.RELAX, order, attempt, bound)
+            )
         heapq.heapify(self.queue)
-        steps: list[Callable[[_Entry], None]] = [self._check, self._solve_closely, self._solve, self._bound_family, self._relax, self._play]
+        steps: list[Callable[[_Entry], None]] = [
+            self._check,
+            self._solve_closely,
+            self._solve,
+            self._bound_family,
+            self._relax,
+            self._play,
+        ]
         start = self.effort.work
         while self.queue and self.queue[0].key < self._target() and not self._is_spent():
             entry = heapq.heappop(self.queue)
@@ -98,13 +109,8 @@ class Driver:
             self.progress(self._status(), (self.effort.work - start) / (self.max_work - start))
         is_complete = not self.queue or self.queue[0].key >= self._target()
         self.effort.interrupted |= not is_complete and self.effort.is_late
-        while (
-            self.best is None
-            and len(self.checked) < MAX_CHECKS
-            and (solved := [each for each in self.queue if each.solution and each.solution.choices])
-        ):
-            self.queue.remove(entry := min(solved, key=lambda each: each.solution.cost if each.solution else math.inf))
-            self._check(entry)
+        if not is_complete:
+            self._settle()
         return Result(
             self.best, min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf), is_complete
         )
@@ -114,12 +120,21 @@ class Driver:
         return f"Searching: {self.effort.problems} problems solved{best}"
 
     def _is_spent(self) -> bool:
-        has_answer = (
-            self.best is not None or any(entry.solution and entry.solution.choices for entry in self.queue)
-            if self.effort.is_late
-            else False
-        )
-        return self.effort.work > self.max_work or len(self.checked) >= MAX_CHECKS or has_answer
+        return self.effort.work > self.max_work or len(self.checked) >= MAX_CHECKS or self.effort.is_late
+
+    def _settle(self) -> None:
+        """Out of work or time: checks the best answer that waits, after solving a few likely ones if none does."""
+        for entry in sorted(self.queue, key=lambda each: (each.next, each.key))[:MAX_LAST_TRIES]:
+            if self.best or any(each.solution and each.solution.choices for each in self.queue):
+                break
+            entry.solution = entry.attempt.roughly(self.limit, math.inf)
+        solved = [
+            (each.solution.cost, each.order, each) for each in self.queue if each.solution and each.solution.choices
+        ]
+        for cost, _, entry in sorted(solved)[:MAX_LAST_TRIES]:
+            if self.best is None or (cost < self._target() and not self.effort.is_late):
+                self.queue.remove(entry)
+                self._check(entry)
 
     def _target(self) -> float:
         """A configuration whose bound reaches this cannot gain more than the gap."""
@@ -163,7 +178,9 @@ class Driver:
             inner = tuple(pair for pair in zip(axes.mesh.shape, axes.kinds, strict=True) if pair[1] != "data")
             key = (inner, axes.replicas * count)
             if key not in self._relaxed:
-                problem = Formulation(self.context, configuration, self.space.recipe, relaxed=True, weight=1.0).problem()
+                problem = Formulation(
+                    self.context, configuration, self.space.recipe, relaxed=True, weight=1.0
+                ).problem()
                 self._relaxed[key] = self.effort.solve(problem, Budget(self.gap, effort=0)).lower_bound
             return self._requeue(entry, self._relaxed[key] * self._weight(configuration), _Next.BOUND_FAMILY)
         # More micro-batches are never faster, so they pay only by saving memory.

@@ -80,7 +80,7 @@ def _operand_states(rule: Rule, allowed: tuple[Roles, ...]) -> list[States]:
     ]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def searched_options(
     rule: Rule, wanted: tuple[bool, ...], mesh: Mesh, allowed: tuple[Roles, ...], foreign: tuple[Strategy, ...], links: Links, training: Training
 ) -> Options:  # fmt: skip

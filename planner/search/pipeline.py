@@ -109,7 +109,9 @@ class Workload:
         is_training, devices = self.analysis.is_training, self.links.cluster.device_count // ranks
         stage_s = (np.diff(self.before_s[[*starts, -1]]) / (micro_batches * devices)).tolist()
         latency_s, per_byte_s = self.links.between_stages(devices)
-        message_s = latency_s + per_byte_s * self.analysis.folding.crossing_bytes[[*starts, -1]] / (micro_batches * devices)
+        message_s = latency_s + per_byte_s * self.analysis.folding.crossing_bytes[[*starts, -1]] / (
+            micro_batches * devices
+        )
         shares, delays = (FORWARD_SHARE if is_training else 1.0, 1 - FORWARD_SHARE), message_s.tolist()
 
         def timing(action: Action) -> tuple[float, float, float]:

@@ -31,7 +31,6 @@ from planner.search.space import Configuration
 from planner.solver import Edge, Load, Problem
 
 
-
 class End(NamedTuple):
     """A node, and the layout that it gives a tensor under each of its options."""
 
