@@ -1,23 +1,18 @@
 """Cuts tiles out of whole tensors."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from planner.layouts.layout import Layout, Span
+from planner.layouts.exchange import spans_of
+from planner.layouts.layout import Span
 from planner.program import Port, Program
 from planner.tensors import ITEM_BYTES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES}
 Spans = tuple[tuple[Span, ...], ...]
 """For each dim, the parts that a device holds."""
-
-
-@lru_cache(maxsize=65_536)
-def spans_of(layout: Layout, shape: tuple[int, ...], device: int) -> Spans:
-    return layout.spans(shape, device)
 
 
 def shape_of(spans: Spans) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ Each device receives only what it lacks, so an exchange reaches the lower bound 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -36,26 +37,40 @@ def _routing(source: Layout, target: Layout) -> tuple[tuple[int, ...], Ints]:
     return tuple(sorted({*source.copy_axes, *target.partial})), (source.mesh.index(first_only) == 0).astype(np.int64)
 
 
-def pieces(shape: tuple[int, ...], source: Layout, target: Layout, device: int) -> list[Piece]:
-    """What a device sends, receives and keeps. Both ends list the pieces between them in the same order."""
+def pieces(
+    shape: tuple[int, ...], source: Layout, target: Layout, device: int, among: Sequence[int] | None = None
+) -> list[Piece]:
+    """What a device sends, receives and keeps. Both ends list the pieces between them in the same order.
+
+    `among` spares the search of all devices, where it is known that no others take part.
+    """
     tied, receives = _routing(source, target)
     line = source.mesh.index(tied)
-    peers = np.flatnonzero(line == line[device]).tolist()
+    candidates = np.arange(len(line)) if among is None else np.array(among)
+    peers = candidates[line[candidates] == line[device]].tolist()
     pairs = [(peer, device) for peer in peers] + [(device, peer) for peer in peers if peer != device]
     found = []
     for sender, receiver in pairs:
         if receives[receiver]:
-            per_dim = map(_overlaps, source.spans(shape, sender), target.spans(shape, receiver))
+            per_dim = map(_overlaps, spans_of(source, shape, sender), spans_of(target, shape, receiver))
             for box in product(*per_dim):
                 found.append(Piece(sender, receiver, tuple(part[0] for part in box), tuple(part[1] for part in box)))
     return found
 
 
-def _overlaps(held: tuple[Span, ...], wanted: tuple[Span, ...]) -> Iterator[tuple[Span, Span]]:
+@lru_cache(maxsize=65_536)
+def spans_of(layout: Layout, shape: tuple[int, ...], device: int) -> tuple[tuple[Span, ...], ...]:
+    return layout.spans(shape, device)
+
+
+@lru_cache(maxsize=65_536)
+def _overlaps(held: tuple[Span, ...], wanted: tuple[Span, ...]) -> tuple[tuple[Span, Span], ...]:
+    found = []
     for (held_at, (a, b)), (wanted_at, (c, d)) in product(_stored(held), _stored(wanted)):
         start, stop = max(a, c), min(b, d)
         if start < stop:
-            yield (held_at + start - a, held_at + stop - a), (wanted_at + start - c, wanted_at + stop - c)
+            found.append(((held_at + start - a, held_at + stop - a), (wanted_at + start - c, wanted_at + stop - c)))
+    return tuple(found)
 
 
 def _stored(spans: tuple[Span, ...]) -> list[tuple[int, Span]]:

@@ -1,0 +1,1 @@
+"""Moves tiles between ranks, in one process or through torch.distributed."""

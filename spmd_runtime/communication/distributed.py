@@ -1,0 +1,153 @@
+"""One rank of a torch.distributed job: NCCL between GPUs, or gloo, through host memory, for anything else."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spmd_runtime.communication.communicator import Channel, Collective, Communicator, Group, Wait
+from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message, ReduceScatter
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_process_groups: "WeakKeyDictionary[Any, dict[tuple[Group, bool | None, int], Any]]" = WeakKeyDictionary()
+"""By default group, so that a second executor makes none again."""
+Started = tuple[Any, Callable[[], Tensor]]
+"""The backend's work, if there is any to wait for, and what gives the result after it."""
+
+
+class Distributed(Communicator):
+    """Uses the default process group, which must exist."""
+
+    def __init__(self) -> None:
+        self.world_size, self.ranks = dist.get_world_size(), (dist.get_rank(),)
+        self._groups = _process_groups.setdefault(dist.group.WORLD, {})
+        self._nccl = False
+        self._to_self: defaultdict[Channel, deque[Tensor]] = defaultdict(deque)
+        self._gpu_sends: list[tuple[Any, Tensor]] = []
+        self._host_sends: list[threading.Thread] = []
+        self._failures: list[Exception] = []
+
+    def connect(self, groups: Iterable[Group], channels: Iterable[Channel], device: torch.device) -> None:
+        self._nccl = device.type == "cuda" and "nccl" in dist.get_backend_config()
+        for group in groups:
+            if 1 < len(group) < self.world_size and (group, None, 0) not in self._groups:
+                self._groups[group, None, 0] = dist.new_group(list(group))
+        for channel in channels:
+            if channel.sender == channel.receiver or (key := _key(channel)) in self._groups:
+                continue
+            # NCCL ignores tags and runs a communicator's sends and receives in order. With a group for each channel,
+            # a send that waits for its receiver holds up nothing else.
+            self._groups[key] = dist.new_group(list(key[0]))
+            # NCCL connects on first use, and blocks until the peer does too. Here all ranks do that in one order.
+            if self.ranks[0] == channel.sender:
+                self.send(channel, torch.zeros(1, device=device))
+                self.finish()
+            elif self.ranks[0] == channel.receiver:
+                self.receive(channel, (1,), torch.float32, device)
+
+    def collective(self, ranks: Sequence[int], groups: Sequence[Group]) -> Collective:
+        (members,) = groups
+        if len(members) == 1:
+            return lambda messages, overlap: lambda: [messages[0].tensor.clone()]
+        group = dist.group.WORLD if len(members) == self.world_size else self._groups[members, None, 0]
+
+        def start(messages: Sequence[Message], overlap: bool) -> Wait:
+            (message,), device = messages, messages[0].tensor.device
+            # The closure holds the buffers until the wait, after which the current stream is behind the collective.
+            held = [self._on_wire(message.tensor)]
+            work, result = self._start(group, message._replace(tensor=held[0]), overlap)
+
+            def wait() -> list[Tensor]:
+                if work is not None:
+                    work.wait()
+                held.clear()
+                return [result().to(device)]
+
+            return wait
+
+        return start
+
+    def _on_wire(self, tensor: Tensor) -> Tensor:
+        # A backend would silently read other elements of a tensor with gaps.
+        return (tensor if self._nccl else tensor.cpu()).contiguous()
+
+    def _start(self, group: Any, message: Message, overlap: bool) -> Started:
+        tensor, size, dtype = message.tensor, group.size(), message.tensor.dtype
+        match message:
+            case AllReduce():
+                tensor = _summable(tensor)
+                work = dist.all_reduce(tensor, _OPS[message.op], group, overlap) if tensor.numel() else None
+                return work, lambda: tensor.to(dtype)
+            case AllGather():
+                joined = tensor.new_empty(size * len(tensor))
+                # The public function for this has another name in each supported version of PyTorch.
+                return group._allgather_base(_bytes(joined), _bytes(tensor)) if len(tensor) else None, lambda: joined
+            case ReduceScatter() if self._nccl:
+                tensor = _summable(tensor)
+                share = tensor.new_empty(len(tensor) // size)
+                return group._reduce_scatter_base(share, tensor) if len(tensor) else None, lambda: share.to(dtype)
+            case ReduceScatter():
+                # Gloo's own reduce-scatter all-reduces the whole tensor.
+                counts = [len(tensor) // size] * size
+                work, terms = self._start(group, AllToAll(tensor, counts, counts), overlap)
+                return work, lambda: terms().view(size, counts[0]).sum(0, dtype=dtype)
+            case AllToAll():
+                arrived = tensor.new_empty((sum(message.received), *tensor.shape[1:]))
+                row_bytes = tensor.shape[1:].numel() * dtype.itemsize
+                received, sent = ([count * row_bytes for count in rows] for rows in (message.received, message.sent))
+                work = dist.all_to_all_single(_bytes(arrived), _bytes(tensor), received, sent, group, overlap)
+                return work, lambda: arrived
+
+    def send(self, channel: Channel, tensor: Tensor) -> None:
+        if channel.sender == channel.receiver:
+            self._to_self[channel].append(tensor)
+        elif tensor.numel():
+            data = _bytes(self._on_wire(tensor))
+            work = dist.isend(data, channel.receiver, self._groups[_key(channel)])
+            if self._nccl:
+                self._gpu_sends = [*(send for send in self._gpu_sends if not send[0].is_completed()), (work, data)]
+            else:
+                # Gloo notices that a send is done only in `wait`. Left to the end of the step, every micro-batch's
+                # message would stay in memory.
+                self._host_sends.append(threading.Thread(target=self._await_send, args=(work,), daemon=True))
+                self._host_sends[-1].start()
+
+    def _await_send(self, work: Any) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self._failures.append(error)
+
+    def receive(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if channel.sender == channel.receiver:
+            return self._to_self[channel].popleft()
+        tensor = torch.empty(shape, dtype=dtype, device=device if self._nccl else "cpu")
+        if tensor.numel():
+            dist.recv(_bytes(tensor), channel.sender, self._groups[_key(channel)])
+        return tensor.to(device)
+
+    def finish(self) -> None:
+        while self._gpu_sends:
+            self._gpu_sends.pop()[0].wait()
+        while self._host_sends:
+            self._host_sends.pop().join()
+        if self._failures:
+            raise self._failures.pop()
+
+
+def _key(channel: Channel) -> tuple[Group, bool, int]:
+    return tuple(sorted(channel[:2])), channel.backward, channel.sender
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Not every backend knows every dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _summable(tensor: Tensor) -> Tensor:
+    return tensor.int() if tensor.dtype in (torch.bool, torch.int16) else tensor
