@@ -88,7 +88,9 @@ def assemble(
                     seconds[name], name in recomputed, folding.block.get(name), folding.template[name],
                 )  # fmt: skip
     tensors = {}
-    for port in (*reversed(program.inputs), *program.parameters, *program.buffers):
+    # An input is listed as its own first port has it, not as the copy that counts over the whole batch.
+    inputs = sorted(program.inputs[::-1], key=lambda port: program.values[port.value].tensor == port.name)
+    for port in (*inputs, *program.parameters, *program.buffers):
         layout, shape = program.layout_of(port.value), program.values[port.value].shape
         stored, used, zero = decisions.holdings.get(port.name) or (layout, layout, 0)
         degree = stored.mesh.count(stored.cut_axes) // used.mesh.count(used.cut_axes)

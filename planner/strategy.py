@@ -129,7 +129,7 @@ def following(rule: Rule, operand: int, layout: Layout) -> Strategy | None:
     roles = [REPEAT] * len(layout.mesh.shape)
     cuts = []
     for dim, (factor, cut) in enumerate(zip(rule.dims[operand], layout.cuts, strict=True)):
-        if factor and Role((factor,)) in roles_of(rule, False) and cut.axes:
+        if factor and cut.axes and factor not in (*rule.whole, *(rule.dispatch or ())[:1]):
             for axis in cut.axes:
                 roles[axis] = Role((factor,))
             cuts.append((factor, Cut(cut.axes) if (operand, dim) in rule.windows else cut))

@@ -38,9 +38,8 @@ def describe(
     mesh = meshes.most_common(1)[0][0] if meshes else decisions.mesh
     levels: Counter[tuple[int, frozenset[int]]] = Counter()
     for name, (stored, used, zero) in decisions.holdings.items():
-        spread = (
-            frozenset(stored.cut_axes) - frozenset(used.cut_axes) if stored.mesh == used.mesh == mesh else frozenset()
-        )
+        is_zero = stored.mesh == used.mesh == mesh and name not in decisions.pinned_tensors
+        spread = frozenset(stored.cut_axes) - frozenset(used.cut_axes) if is_zero else frozenset()
         levels[zero if spread else 0, spread] += graph.types[name].bytes
     zero, spread = levels.most_common(1)[0][0] if levels else (0, frozenset())
     axes = []

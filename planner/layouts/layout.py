@@ -195,7 +195,7 @@ def _canonical(layout: Layout) -> Layout:
     if layout.mesh.order is not None and (natural := layout.mesh.in_natural_order()):
         layout = layout.renumbered(*natural)
     mesh = layout.mesh
-    if not (layout.cut_axes or layout.partial or layout.shared):
+    if mesh.count((*layout.cut_axes, *layout.partial, *layout.shared)) == 1:
         mesh = Mesh(mesh.shape)
     roles: dict[int, tuple[object, int]] = dict.fromkeys(layout.partial, ("P", 0))
     roles |= dict.fromkeys(layout.shared, ("R", 0))

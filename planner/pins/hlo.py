@@ -76,15 +76,28 @@ def _single_owner(owner: int, shape: tuple[int, ...], devices: int) -> Layout:
     return Layout(Mesh((devices,)), tuple(cuts))
 
 
+def owner_of(layout: Layout, shape: tuple[int, ...]) -> int | None:
+    """The device that holds the whole tensor, if no other holds any of it."""
+    counts = layout.counts
+    if layout.mesh.size == 1 or math.prod(counts) != layout.mesh.size:
+        return None
+    owns = np.ones(layout.mesh.size, bool)
+    for cut, size, count in zip(layout.cuts, shape, counts, strict=True):
+        # Of plain tiles, only the first can be everything.
+        spans = cut.tiles or cut.spans(size, count, 0)
+        if cut.mirrored or (0, size) not in spans or sum(stop - start for start, stop in spans) != size:
+            return None
+        owns &= layout.mesh.index(cut.axes) == spans.index((0, size))
+    return int(owns.argmax())
+
+
 def print_hlo(layout: Layout, shape: tuple[int, ...]) -> str | None:
     """None for tiles that XLA would cut otherwise."""
     layout = layout.values_only().canonical()
     mesh = layout.mesh
     if not all(cut.is_plain for cut in layout.cuts):
-        for owner in range(mesh.size) if layout.cuts[0].tiles and len(layout.cuts[0].tiles) == mesh.size else ():
-            if layout.local_shape(shape, owner) == shape:
-                return f"{{maximal device={owner}}}" if layout == _single_owner(owner, shape, mesh.size) else None
-        return None
+        owner = owner_of(layout, shape)
+        return None if owner is None else f"{{maximal device={owner}}}"
     if not layout.cut_axes and not layout.partial:
         return "{replicated}"
     last = {"unreduced": layout.partial, "replicated": layout.copy_axes}

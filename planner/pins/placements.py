@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from planner.errors import StrategyError
-from planner.layouts.layout import COPY, PARTIAL, WHOLE, Cut, Layout, nested_cut
+from planner.layouts.layout import COPY, PARTIAL, WHOLE, Cut, Layout, Span, chunks, nested_cut
 from planner.layouts.mesh import Mesh
 from planner.pins.hlo import ordered_mesh
 from planner.schema import Schema, validate
@@ -79,10 +82,46 @@ def _mesh_keys(mesh: Mesh) -> dict[str, Any]:
     return {"mesh": list(mesh.shape) or [1], **({"process_ids": list(mesh.order)} if mesh.order else {})}
 
 
+def _forms(layout: Layout) -> Iterator[Layout]:
+    """The layout on its own mesh, on the coarsest one, and on two that list the devices in the order of its dims."""
+    yield layout.values_only()
+    yield (coarse := layout.values_only().canonical())
+    mesh, others = coarse.mesh, sorted((*coarse.partial, *coarse.copy_axes))
+    axes = (*coarse.cut_axes, *others)
+    order = tuple(mesh.devices().transpose(axes).ravel().tolist())
+    transposed = ordered_mesh(tuple(mesh.shape[axis] for axis in axes), order)
+    yield coarse.renumbered(transposed, tuple((axes.index(axis),) for axis in range(len(axes))))
+    sizes: list[int] = []
+    cuts = []
+    for cut, count in zip(coarse.cuts, coarse.counts, strict=True):
+        nesting = _nesting(cut.tiles) if cut.tiles else (count,) * (count > 1)
+        if nesting is None:
+            return
+        cuts.append(replace(cut, axes=tuple(range(len(sizes), len(sizes) + len(nesting)))))
+        sizes += nesting
+    partial = tuple(len(sizes) + others.index(axis) for axis in coarse.partial)
+    yield Layout(ordered_mesh((*sizes, *(mesh.shape[axis] for axis in others)), order), tuple(cuts), partial)
+
+
+def _nesting(tiles: tuple[Span, ...]) -> tuple[int, ...] | None:
+    """The counts of the cuts within cuts that give tiles of these lengths."""
+    lengths = np.array([stop - start for start, stop in tiles])
+
+    def inside(outer: list[int]) -> tuple[int, ...] | None:
+        left = len(lengths) // len(outer)
+        for count in (each for each in range(2, left + 1) if left % each == 0):
+            inner = [stop - start for length in outer for start, stop in chunks(length, count)]
+            if lengths.reshape(len(inner), -1).sum(1).tolist() == inner and (rest := inside(inner)) is not None:
+                return (count, *rest)
+        return () if left == 1 else None
+
+    return inside([int(lengths.sum())])
+
+
 def print_mapping(layout: Layout) -> dict[str, Any] | None:
-    """None where a dim has irregular tiles, or axes that do not merge into one."""
-    for form in (layout, layout.values_only().canonical()):
-        if all(cut.is_plain and len(cut.axes) <= 1 for cut in form.cuts):
+    """None where a dim has irregular tiles."""
+    for form in _forms(layout) if all(cut.is_plain for cut in layout.cuts) else ():
+        if all(len(cut.axes) <= 1 for cut in form.cuts):
             mapping = [cut.axes[0] if cut.axes else -1 for cut in form.cuts]
             return {**_mesh_keys(form.mesh), "dims_mapping": mapping, "partial_dims": list(form.partial)}
     return None
@@ -90,9 +129,11 @@ def print_mapping(layout: Layout) -> dict[str, Any] | None:
 
 def print_placements(layout: Layout, shape: tuple[int, ...]) -> dict[str, Any] | None:
     """None where DTensor would give a device another slice."""
-    for form in (layout.values_only(), layout.values_only().canonical()):
+    for form in _forms(layout):
         names = {COPY: "Replicate()", PARTIAL: "Partial()"}
         placements = tuple(names.get(state, f"Shard({state})") for state in form.states())
-        if _from_placements(form.mesh, placements, shape) == form:
+        # A process group sorts its ranks, so DTensor ignores any other order along an axis.
+        ascends = all((np.diff(form.mesh.devices(), axis=axis) > 0).all() for axis in form.cut_axes)
+        if ascends and _from_placements(form.mesh, placements, shape) == form:
             return {**_mesh_keys(form.mesh), "placements": list(placements) or ["Replicate()"]}
     return None

@@ -10,8 +10,9 @@ from planner.errors import InvalidInputError, StrategyError, suggestion
 from planner.graph.schema import Input
 from planner.graph.typed import Node, TypedGraph
 from planner.layouts.layout import Cut, Layout
-from planner.pins import ops
+from planner.pins import counts
 from planner.pins.hlo import parse_hlo
+from planner.pins.ops import strategy_from_layouts
 from planner.pins.placements import parse_mesh_layout
 from planner.strategy import Strategy
 
@@ -37,13 +38,9 @@ class _Pin(NamedTuple):
 
 
 def resolve_pins(graph: TypedGraph, strategies: Mapping[str, Any], devices: int) -> Pins:
-    names = {name: name for name in graph.types}
-    for source in graph.sources.values():
-        names = (
-            names
-            if isinstance(source, Input) or not source.aliases
-            else dict.fromkeys(source.aliases, source.name) | names
-        )
+    weights = (source for source in graph.sources.values() if not isinstance(source, Input))
+    names = {alias: source.name for source in weights for alias in source.aliases}
+    names |= {name: name for name in graph.types}
     if sum(key not in names for key in strategies) * len(names) > MAX_GLOB_MATCHES:
         raise StrategyError("strategies: there are too many globs for a graph of this size. Use fewer, or exact names.")
     exact = {names[key] for key in strategies if key in names}
@@ -54,7 +51,7 @@ def resolve_pins(graph: TypedGraph, strategies: Mapping[str, Any], devices: int)
             if key not in names and name in exact:
                 continue
             node = graph.nodes.get(name)
-            alike = node.rule if node else graph.types[name]
+            alike = node.rule if node else (type(graph.sources[name]), graph.types[name])
             if alike not in parsed:
                 parsed[alike] = _parse(key, name, pin, graph, devices)
             for slot, value in enumerate(parsed[alike]):
@@ -96,7 +93,7 @@ def _parse(key: str, name: str, pin: Any, graph: TypedGraph, devices: int) -> _P
         if isinstance(output, list) and len(output) == 1 and _is_counts(output[0]):
             output = output[0]
         if node and _is_counts(output):
-            return _Pin(strategy, ops.result_from_counts(node, strategy, output, devices).canonical())
+            return _Pin(strategy, counts.result_from_counts(node, strategy, output, devices).canonical())
         layout = parse_layout(name, output, graph.types[name].shape, devices).canonical()
         if layout.partial and node is None and not isinstance(graph.sources[name], Input):
             raise StrategyError(
@@ -120,11 +117,11 @@ def _op_strategy(node: Node, inputs: object, devices: int) -> Strategy:
             "such as [[2, 4], [4, 1]] for two matrices."
         )
     if all(map(_is_counts, inputs)):
-        layouts = ops.layouts_from_counts(node, inputs, devices)
+        layouts = counts.layouts_from_counts(node, inputs, devices)
     else:
         entries = zip(node.inputs, inputs, node.rule.operands, strict=True)
         layouts = [parse_layout(name, entry, operand.shape, devices) for name, entry, operand in entries]
-    return ops.strategy_from_layouts(node, layouts, devices)
+    return strategy_from_layouts(node, layouts, devices)
 
 
 def parse_layout(name: str, pin: object, shape: tuple[int, ...], devices: int) -> Layout:
@@ -135,5 +132,5 @@ def parse_layout(name: str, pin: object, shape: tuple[int, ...], devices: int) -
         return parse_mesh_layout(pin, shape, devices)
     if not _is_counts(pin):
         raise StrategyError(f"the layout of {name} must be an HLO string, an object with a `mesh`, or cut counts.")
-    ops.check_counts(name, pin, len(shape))
-    return Layout(ops.counted_mesh(pin, devices), tuple(Cut((dim,)) for dim in range(len(shape))))
+    counts.check_counts(name, pin, len(shape))
+    return Layout(counts.counted_mesh(pin, devices), tuple(Cut((dim,)) for dim in range(len(shape))))
