@@ -13,13 +13,13 @@ from api.access import Guard
 from api.error_handlers import answer_errors_as_problems
 from api.observability import Observe
 from api.openapi import PROBLEM_RESPONSES, describe_api
-from api.routes import jobs, plans, runs, status, workers
+from api.routes import jobs, plans, reports, runs, status, workers
 from api.service import Service
 from api.solving.process import COMMAND
 from api.solving.supervisor import Supervisor
 from api.upkeep import keep_up
 
-ROUTERS = (status.router, plans.router, jobs.router, runs.router, workers.router)
+ROUTERS = (status.router, plans.router, jobs.router, runs.router, reports.router, workers.router)
 
 
 def create_app(service: Service, solver_command: Sequence[str] = COMMAND) -> FastAPI:

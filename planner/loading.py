@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
+from planner.collecting import collecting_rarely
 from planner.errors import InvalidInputError
 from planner.files import read_document
 from planner.plan import FORMAT_VERSION, Plan
 from planner.schema import validate
 
 
+@collecting_rarely()
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     document = read_document(Path(path))
     try:

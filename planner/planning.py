@@ -1,11 +1,9 @@
 """From a request to a plan."""
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from planner.assembly import assemble
+from planner.collecting import collecting_rarely
 from planner.errors import SearchError, needing_extra
 from planner.graph.analysis import analyse
 from planner.graph.schema import Graph
@@ -33,18 +31,7 @@ CLOSING_ANALYSES = 2.0
 LEAN_TRIES = 6
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Lowering makes millions of small objects that stay, and looking through them for cycles takes a third of its time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(500_000, 5, 5)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_collecting_rarely()
+@collecting_rarely()
 def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     graph = graph_of(request, progress)
     start = time.monotonic()
@@ -85,7 +72,7 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     return assemble(graph, context.analysis, best.decisions, best.priced, search, [each.listed for each in baselines])
 
 
-@_collecting_rarely()
+@collecting_rarely()
 def price_recipe(request: Request) -> PricedProgram:
     """The program that `make_plan` finds for a recipe, without baselines. If none fits, the one with the least memory."""
     context = prepare(request, graph_of(request))

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from planner.errors import InvalidInputError, ShardwrightError
-from shardwright.commands import calibrate, plan, serve, solve
+from shardwright.commands import calibrate, compare, explain, export, plan, run, serve, solve, sweep, verify
 
 app = typer.Typer(
     help="Plans how to shard a model over a cluster, and runs the plan with PyTorch.",
@@ -16,6 +16,12 @@ app = typer.Typer(
 )
 for command in (
     plan.plan,
+    verify.verify,
+    run.run,
+    explain.explain,
+    compare.compare,
+    export.export,
+    sweep.sweep,
     solve.solve,
     calibrate.calibrate,
     serve.serve,

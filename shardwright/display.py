@@ -3,13 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
+from planner.errors import InvalidInputError
+from planner.files import write_atomically
 from planner.plan import Plan
 from planner.progress import Progress
 from planner.reports.figures import figures_of, summary_blocks
 from planner.reports.tables import Block, printable, to_text
+
+if TYPE_CHECKING:
+    from planner.reports.comparison import Comparison
+    from planner.reports.sweeps import Sweep
 
 
 @contextmanager
@@ -33,3 +41,15 @@ def show(blocks: Iterable[Block]) -> None:
 
 def show_summary(plan: Plan) -> None:
     show(summary_blocks(figures_of(plan), plan.search, plan.baselines, plan.warnings))
+
+
+def write_page(path: Path | None, subject: "Plan | Comparison | Sweep", read: Iterable[Path]) -> None:
+    """Refuses to replace a file that the command has `read`."""
+    if path is None:
+        return
+    from planner.reports.pages.documents import report
+
+    if path.exists() and any(each.exists() and path.samefile(each) for each in read):
+        raise InvalidInputError(f"--html would overwrite the input {path}. Give another file, such as report.html.")
+    write_atomically(path, report(subject).encode())
+    typer.echo(f"Wrote {printable(str(path))}", err=True)

@@ -19,7 +19,7 @@ router = new_router("jobs")
 @router.get("/v1/jobs/{job_id}")
 async def get_job(service: CurrentService, job_id: str, wait: Wait = 0) -> Job:
     """A job's state, at once or as soon as it has finished."""
-    return await after_waiting(service, await _find(service, job_id), wait)
+    return await after_waiting(service, await find_job(service, job_id), wait)
 
 
 @router.post("/v1/jobs/{job_id}/cancel")
@@ -36,14 +36,14 @@ async def after_waiting(service: Service, job: Job, wait_s: float) -> Job:
     if job.finished or wait_s == 0:
         return job
     await service.watcher.wait(job.id, wait_s)
-    return await _find(service, job.id)
+    return await find_job(service, job.id)
 
 
 def accepted(job: Job) -> Response:
     return Response(job.model_dump_json(), 202, {"Location": f"/v1/jobs/{job.id}"}, "application/json")
 
 
-async def _find(service: Service, job_id: str) -> Job:
+async def find_job(service: Service, job_id: str) -> Job:
     job = await run_in_threadpool(service.jobs.get, job_id)
     if job is None:
         raise not_found("job", job_id)

@@ -21,6 +21,7 @@ from api.store.tables import plans
 from planner.plan import Plan
 
 _CURSOR_PATTERN = r"^[0-9]{1,12}\.[0-9]{1,20}-[0-9a-f]{32}$"
+Cursor = Annotated[str | None, Query(pattern=_CURSOR_PATTERN, description="From the `next` link.")]
 
 router = new_router("plans")
 
@@ -57,7 +58,7 @@ async def create_plan(service: CurrentService, request: Request, wait: Wait = 30
 def list_plans(
     service: CurrentService,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-    cursor: Annotated[str | None, Query(pattern=_CURSOR_PATTERN, description="From the `next` link.")] = None,
+    cursor: Cursor = None,
 ) -> PlanPage:
     """Summaries of the stored plans, newest first."""
     before_s, _, before_id = (cursor or "").partition("-")

@@ -62,6 +62,9 @@ class JobStore:
     def find(self, key: str) -> Job | None:
         return next(map(_job, self._database.read(_BY_KEY, key=key)), None)
 
+    def latest(self, limit: int) -> list[Job]:
+        return list(map(_job, self._database.read(select(jobs).order_by(jobs.c.created_at.desc()).limit(limit))))
+
     def unfinished_among(self, job_ids: Collection[str]) -> set[str]:
         query = select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.state.in_(UNFINISHED))
         return {row.id for row in self._database.read(query)}

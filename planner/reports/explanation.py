@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from planner.plan import Baseline, Plan, Search
 from planner.reports.figures import Figures, bytes_text, figures_of, seconds_text, summary_blocks
-from planner.reports.layers import Layer, Ledger, Traffic, traffic_of
+from planner.reports.layers import COST_COLUMNS, Layer, Ledger, Traffic, traffic_of
 from planner.reports.reading import Reading
 from planner.reports.splits import splits_text
 from planner.reports.tables import Block, Printable, Table, amount, counted
@@ -29,14 +29,14 @@ class Explanation(Printable):
         return summary_blocks(self.figures, self.search, self.baselines, self.warnings, [layers, traffic])
 
 
-def explanation_of(plan: Plan) -> Explanation:
+def explain(plan: Plan) -> Explanation:
     layers = Ledger(Reading(plan)).layers()
     return Explanation(figures_of(plan), layers, traffic_of(plan), plan.baselines, plan.search, plan.warnings)
 
 
 def layers_table(layers: Sequence[Layer], most: int | None) -> Table:
     """The costliest, in the model's order. Columns that would be empty are left out."""
-    by_cost = sorted(range(len(layers)), key=lambda place: -layers[place].compute_s - layers[place].communication_s)
+    by_cost = sorted(range(len(layers)), key=lambda place: -layers[place].busy_s)
     shown, rest = (
         [layers[place] for place in sorted(places)] for places in (by_cost[:most], by_cost[most or len(layers) :])
     )
@@ -45,11 +45,9 @@ def layers_table(layers: Sequence[Layer], most: int | None) -> Table:
         "split": [splits_text(layer.splits) for layer in shown],
         "weights": [layer.weights for layer in shown],
         "recomputed": [layer.recomputed_text for layer in shown],
-        ">compute": [seconds_text(layer.compute_s) for layer in shown],
-        ">comm.": [seconds_text(layer.communication_s) for layer in shown],
-        ">memory": [bytes_text(layer.state_bytes + layer.saved_bytes) for layer in shown],
+        **{heading: [layer.costs[place] for layer in shown] for place, heading in enumerate(COST_COLUMNS)},
     }
-    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    columns = {heading: cells for heading, cells in columns.items() if set(cells) - {"", "-"}}
     rest_s = seconds_text(sum(layer.compute_s for layer in rest))
     note = f"And {counted(len(rest), 'smaller layer')}, with {rest_s} of compute: see --all." if rest else ""
     return Table(list(columns), list(zip(*columns.values(), strict=True)), note)

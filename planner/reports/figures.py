@@ -8,6 +8,7 @@ from planner.plan import Baseline, Plan, Search
 from planner.reports.tables import Block, Table, amount, bar, change, counted, share
 from planner.units import format_bytes, format_seconds
 
+NOT_SEARCHED = "Nothing: the plan was re-priced. The bound is the model's arithmetic at the peak rate."
 TIME_PARTS = {
     "compute_s": "compute",
     "recompute_s": "recomputation",
@@ -154,6 +155,8 @@ def memory_text(figures: Figures) -> str:
 
 
 def search_text(search: Search) -> str:
+    if search.space == NOT_SEARCHED:
+        return "none: the plan was made for another cluster or cost model, and re-priced"
     late = "; stopped by the time limit" if search.time_limit_reached else ""
     return f"{search.status}, at most {search.gap:.1%} above the lower bound{late}"
 

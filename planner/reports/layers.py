@@ -5,14 +5,17 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from planner.plan import Collective, Plan
+from planner.plan import Collective, Plan, TensorPlan
 from planner.pricing.kernels import OPTIMIZER_STATES
 from planner.program import Compute, reads, writes
+from planner.reports.figures import bytes_text, seconds_text
 from planner.reports.names import folded, grouped
 from planner.reports.reading import Reading
-from planner.reports.splits import Split, splits_text
+from planner.reports.splits import Kind, Split, splits_text
 from planner.schedule import warm_up
 from planner.tensors import ITEM_BYTES
+
+COST_COLUMNS = (">compute", ">comm.", ">overlapped", ">memory")
 
 
 @dataclass(slots=True)
@@ -21,6 +24,7 @@ class Charge:
 
     compute_s: float = 0.0
     communication_s: float = 0.0
+    overlapped_s: float = 0.0
     state_bytes: float = 0.0
     saved_bytes: float = 0.0
     weights: list[str] = field(default_factory=list)
@@ -42,7 +46,9 @@ class Layer:
     recomputed: int
     compute_s: float
     communication_s: float
-    """Overlapped or not, of its results, its weights and their gradients."""
+    """What computation waits for, of its results, its weights and their gradients."""
+    overlapped_s: float
+    """Communication that runs beside computation, which may hide it."""
     state_bytes: int
     """Weights, gradients and optimizer state."""
     saved_bytes: int
@@ -60,9 +66,28 @@ class Layer:
         )
 
     @property
-    def strategy(self) -> str:
+    def busy_s(self) -> float:
+        return self.compute_s + self.communication_s
+
+    @property
+    def kind(self) -> Kind:
+        """What sets it apart: nearly every op also splits the batch."""
+        return next((split.kind for split in reversed(self.splits) if split.kind != "data"), "data")
+
+    @property
+    def remarks(self) -> str:
         recomputed = f"{self.recomputed_text} recomputed" if self.recomputed else ""
-        return ", ".join(filter(None, [splits_text(self.splits), self.weights, recomputed]))
+        return ", ".join(filter(None, [self.weights, recomputed, *self.collectives]))
+
+    @property
+    def costs(self) -> list[str]:
+        """Under `COST_COLUMNS`."""
+        times = (self.compute_s, self.communication_s, self.overlapped_s)
+        return [*map(seconds_text, times), bytes_text(self.state_bytes + self.saved_bytes)]
+
+    @property
+    def strategy(self) -> str:
+        return ", ".join(filter(None, [splits_text(self.splits), self.remarks]))
 
 
 @dataclass(frozen=True)
@@ -115,6 +140,7 @@ class Ledger:
             recomputed=sum(self.plan.ops[name].recomputed for name in names),
             compute_s=sum(charge.compute_s for charge in charges),
             communication_s=sum(charge.communication_s for charge in charges),
+            overlapped_s=sum(charge.overlapped_s for charge in charges),
             state_bytes=round(sum(charge.state_bytes for charge in charges)),
             saved_bytes=round(sum(charge.saved_bytes for charge in charges)),
             collectives=tuple({kind: None for charge in charges for kind in charge.collectives}),
@@ -152,9 +178,12 @@ class Ledger:
             is_of_activations = each.phase == "forward" and not self.reading.is_weight(each.tensor)
             for name, weight in zip(each.tensors, weights, strict=True):
                 charge = self._charge(name)
-                charge.communication_s += per_byte_s * weight
+                if _is_overlapped(each):
+                    charge.overlapped_s += per_byte_s * weight
+                else:
+                    charge.communication_s += per_byte_s * weight
                 if is_of_activations and each.kind != "send_recv":
-                    charge.collectives[f"{each.kind.replace('_', '-')} {each.group_size}"] = None
+                    charge.collectives[f"{each.kind.replace('_', '-')} over {each.group_size}"] = None
 
     def _saved(self) -> Iterator[tuple[str, float]]:
         program, nodes = self.plan.program, self.reading.graph.nodes
@@ -177,7 +206,7 @@ def traffic_of(plan: Plan) -> list[Traffic]:
     """The costliest first."""
     runs, received, seconds = (Counter[tuple[str, str, int, bool]]() for _ in range(3))
     for each in plan.collectives:
-        key = (each.kind, _purpose(each, plan.tensors), each.group_size, each.overlapped)
+        key = (each.kind, _purpose(each, plan.tensors), each.group_size, _is_overlapped(each))
         runs[key] += each.runs
         received[key] += each.runs * each.max_recv_bytes
         seconds[key] += each.runs * each.time_s  # type: ignore[assignment]
@@ -187,9 +216,14 @@ def traffic_of(plan: Plan) -> list[Traffic]:
     ]
 
 
-def _purpose(collective: Collective, tensors: Mapping[str, object]) -> str:
+def _is_overlapped(collective: Collective) -> bool:
+    """A stage goes on with its next pass while its message travels."""
+    return collective.overlapped or collective.kind == "send_recv"
+
+
+def _purpose(collective: Collective, tensors: Mapping[str, TensorPlan]) -> str:
     def is_weight(name: str) -> bool:
-        return getattr(tensors.get(name), "kind", "input") != "input"
+        return name in tensors and tensors[name].kind != "input"
 
     if is_weight(collective.tensor):
         return "weights"

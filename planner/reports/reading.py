@@ -1,5 +1,6 @@
 """Reads a plan's program back into a graph of ops, each with its strategy."""
 
+import math
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
@@ -26,8 +27,10 @@ def check_consistent(plan: Plan) -> None:
     holds = {
         "`ops` does not list the program's ops": ops == plan.ops.keys(),
         "`tensors` lacks a weight": all(port.name in plan.tensors for port in (*program.parameters, *program.buffers)),
+        "`tensors` lists one that the graph lacks": plan.tensors.keys() <= {each.name for each in plan.graph.sources},
         "a layout's number is out of range": all(0 <= each.layout < len(program.layouts) for each in printed),
         "the program is for another number of devices": program.world_size == plan.cluster.device_count
+        and math.prod(plan.parallelism.mesh) == program.devices
         and all(layout.mesh.size == program.devices for layout in program.layouts),
         "its stages do not divide among its ranks": program.stages and not len(program.stages) % program.pipeline_ranks,
         f"it has more than {MAX_PASSES:,} passes": len(program.stages) * program.micro_batches <= MAX_PASSES,

@@ -197,7 +197,7 @@ class Formulation:
         starts = np.array(self.partition.starts)
         earlier_s = before_s[positions] - before_s[starts[np.searchsorted(starts, positions, side="right") - 1]]
         windows_s = np.minimum(before_s[-1] * tensor.bytes / max(context.weight_bytes, 1), earlier_s)
-        window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=np.inf))
+        window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=before_s[-1]))
         window_s /= count * self.mesh.size
         share = FORWARD_SHARE if analysis.is_training else 1.0
         use = Use(
