@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.plain_ilp import solve_plain_ilp
+from planner.errors import SearchError
 from planner.solver import Problem
 from planner.solver.iopddl import read, solve_file
 
@@ -44,7 +45,12 @@ def main() -> None:
             continue
         path, limit_s = arguments.folder / f"{name}.json.gz", arguments.time_limit or reference["time_limit_s"]
         wall_s, cpu_s = time.monotonic(), time.process_time()
-        answer = solve_file(path, limit_s)
+        try:
+            answer = solve_file(path, limit_s)
+        except SearchError:
+            ratios.append(np.inf)
+            print(f"| {name} | | {limit_s:g} | | | no answer | | | |")
+            continue
         wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s
         problem = read(path).problem
         if peak_usage(problem, answer["choices"]) > problem.limit or answer["lower_bound"] > best:

@@ -1,7 +1,7 @@
 """The options that bounds leave open, decided by OR-Tools' CP-SAT."""
 
 import math
-import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from planner.solver.problem import Floats
 from planner.solver.progress import Clock
 
 POLL_S = 0.01
+WORK_PER_VARIABLE = 1e-5
+"""Building and loading a program, which CP-SAT does not count."""
 COST_BITS = 44
 USAGE_BITS = 52
 ROWS_AT_ONCE = 24
@@ -52,15 +54,18 @@ def decide(model: Model, worst: float, tolerance: float, work: float, prices: Fl
     parameters.absolute_gap_limit = tolerance / unit
     rows = np.argsort(-prices, kind="stable")[:ROWS_AT_ONCE]
     outcome = Outcome(None, base)
+    work = min(work, clock.work_left)
     while work > 0 and not clock.is_up():
         program.merge_text_format("".join(_memory_row(model, row) for row in rows.tolist()))
         parameters.max_deterministic_time = work
         solver = sat.SolveWrapper()
         solver.set_parameters(parameters)
         response = _solve_until_stopped(solver, program, clock)
+        spent = response.deterministic_time + WORK_PER_VARIABLE * len(program.variables)
+        work -= spent
+        clock.work_left -= spent
         if response.status == sat.CpSolverStatus.INFEASIBLE:
             return Outcome(None, worst)
-        work -= response.deterministic_time + 1e-3
         bound = max(outcome.bound, base + response.best_objective_bound * unit)
         values = np.array(list(response.solution)[: len(model.costs)], np.float64)
         if not len(values):
@@ -118,15 +123,12 @@ def _unit(largest: float, bits: int) -> float:
 
 
 def _solve_until_stopped(solver: Any, program: Any, clock: Clock) -> Any:
-    finished = threading.Event()
-
-    def watch() -> None:
-        while not finished.wait(POLL_S):
-            if clock.is_up():
-                solver.stop_search()
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        return solver.solve(program)
-    finally:
-        finished.set()
+    """CP-SAT runs in a thread, so that this one can watch the clock and take signals."""
+    with ThreadPoolExecutor(1) as pool:
+        response = pool.submit(solver.solve, program)
+        try:
+            while not wait([response], POLL_S).done and not clock.is_up():
+                pass
+        finally:
+            solver.stop_search()
+    return response.result()

@@ -25,7 +25,8 @@ class Mapping:
     positions: Ints
 
     def lift(self, choices: Ints) -> Ints:
-        return self.positions.take(self.starts[:-1] + np.append(choices, 0)[self.leader])
+        entries: Ints = self.starts[:-1] + np.append(choices, 0)[self.leader]
+        return self.positions[entries]
 
     def project(self, choices: Ints) -> Ints:
         """The inverse of `lift` after `restrict`, for choices that were kept."""

@@ -5,42 +5,56 @@ from dataclasses import replace
 
 import numpy as np
 
-from planner.solver.arrays import Ints, Mask, offsets_of
-from planner.solver.elimination import Elimination, Sweep
+from planner.solver.arrays import Ints, offsets_of
+from planner.solver.elimination import Elimination
 from planner.solver.exact import decide
 from planner.solver.mapping import Mapping, restrict
-from planner.solver.moves import fuse, settle
-from planner.solver.prices import Planes
+from planner.solver.moves import settle
+from planner.solver.prices import Answer
 from planner.solver.problem import Floats
-from planner.solver.progress import PRECISION, Progress
+from planner.solver.progress import Progress
+from planner.solver.relaxation import Relaxation, Relaxed
 
+ENTRIES_FOR_PRICES = 200_000_000
+"""Bounds the table entries that one search for prices, or all branches together, may go through."""
 PAIRS_PER_WORK = 20_000
 
 
-def narrow(progress: Progress, prices: Floats, tables: Sequence[int], steps: int, work: float) -> None:
-    """Eliminates with each largest table size in turn, at up to `steps` prices. `work` is for CP-SAT."""
-    narrowing = Narrowing(progress, prices)
-    for index, largest_table in enumerate(tables):
-        if index:
-            narrowing.prune()
-        if not progress.is_done:
-            narrowing.price(Elimination(narrowing.model, largest_table, progress.clock), steps)
+def narrow(progress: Progress, prices: Floats, tables: Sequence[int], steps: int, branches: int, work: float) -> None:
+    """Eliminates with each largest table size in turn, at up to `steps` prices. Then branches, then runs CP-SAT."""
+    narrowing = Narrowing(progress)
+    for largest_table in tables:
+        plan = Elimination(narrowing.model, largest_table, progress.clock)
+        affordable = ENTRIES_FOR_PRICES // (plan.entries + 1)
+        is_last = plan.is_exact or largest_table == tables[-1]
+        # Pruning makes the next stage both cheaper and tighter, so only the last one looks for the best prices.
+        relaxed = narrowing.relax(plan, prices, min(steps, 4 + affordable) if is_last else 1)
+        prices = relaxed.prices
+        if is_last or progress.is_done:
+            break
+        narrowing.prune(relaxed)
         if progress.is_done:
             return
-    if work > 0:
-        narrowing.close(int(work * PAIRS_PER_WORK), work)
+    if branches and plan.is_exact and not progress.is_done:
+        narrowing.prune(relaxed)
+        if progress.is_done:
+            return
+        plan = Elimination(narrowing.model, tables[-1], progress.clock)
+        relaxed = narrowing.relax(plan, prices, steps)
+        branches = min(branches, ENTRIES_FOR_PRICES // (plan.entries + 1))
+        narrowing.raise_bound(Relaxation(plan, progress, narrowing.offer).branch(relaxed, branches))
+    if min(work, progress.clock.work_left) > 0 and not progress.is_done:
+        narrowing.close(relaxed, int(work * PAIRS_PER_WORK), work)
 
 
 class Narrowing:
     """`model` keeps the best answer and every answer that costs less than `dropped_bound`."""
 
-    def __init__(self, progress: Progress, prices: Floats) -> None:
-        self.progress, self.model, self.prices = progress, progress.model, prices
+    def __init__(self, progress: Progress) -> None:
+        self.progress, self.model = progress, progress.model
         self.mappings: list[Mapping] = []
         self.best = progress.choices
         self.dropped_bound = np.inf
-        self.sweep: Sweep | None = None
-        self.sweep_bound = -np.inf
 
     def offer(self, choices: Ints) -> None:
         lifted, before = choices, self.progress.cost
@@ -50,58 +64,21 @@ class Narrowing:
         if self.progress.cost < before:
             self.best = choices
 
-    def raise_bound(self, bound: float) -> None:
-        self.progress.raise_bound(min(bound, self.dropped_bound))
+    def raise_bound(self, bound: float, prices: Floats | None = None) -> None:
+        self.progress.raise_bound(min(bound, self.dropped_bound), prices)
 
-    def price(self, plan: Elimination, steps: int) -> None:
-        """Looks for the prices with the highest bound, and for answers on the way."""
-        model, progress, prices = self.model, self.progress, self.prices
-        planes = Planes()
-        if self.best is not None:
-            planes.add(model.cost(self.best), model.slack(self.best))
-        fitting = overflowing = None
-        self.sweep_bound = -np.inf
-        for step in range(steps):
-            costs, constant = model.priced(prices)
-            sweep = plan.run(costs)
-            bound = sweep.bound + constant - PRECISION / 100 * abs(constant)
-            if bound > self.sweep_bound:
-                self.sweep, self.sweep_bound, self.prices = sweep, bound, prices
-                progress.raise_bound(min(bound, self.dropped_bound), prices)
-            if progress.is_done or bound == np.inf:
-                return
-            choices = sweep.choices()
-            cost, slack = model.cost(choices), model.slack(choices)
-            if cost == np.inf:
-                break
-            if slack.min(initial=0) >= 0:
-                fitting = choices
-                self.offer(choices)
-            else:
-                overflowing = choices
-            if progress.is_done:
-                return
-            if step == steps - 1:
-                break
-            planes.add(cost, slack)
-            last = prices
-            prices, top = planes.best_prices(prices)
-            is_close = top - self.sweep_bound <= abs(self.sweep_bound) * max(progress.gap / 20, 1e-9)
-            if is_close or np.allclose(prices, last, 1e-6, 0):
-                break
-        if overflowing is not None:
-            if fitting is not None:
-                self.offer(settle(model, fuse(model, fitting, overflowing, self.prices), self.prices))
-            if not progress.is_done:
-                self.offer(settle(model, overflowing, self.prices))
+    def relax(self, plan: Elimination, prices: Floats, steps: int) -> Relaxed:
+        known = [] if self.best is None else [Answer.of(self.model, self.best)]
+        everything = np.ones(len(self.model.costs), np.bool_)
+        relaxed = Relaxation(plan, self.progress, self.offer).solve(everything, prices, known, steps)
+        self.raise_bound(relaxed.bound, relaxed.prices)
+        return relaxed
 
-    def prune(self) -> None:
+    def prune(self, relaxed: Relaxed) -> None:
         """Drops the options with which no answer beats the target."""
-        assert self.sweep is not None
-        bounds = self.sweep_bound + self.sweep.regrets()
-        self.keep(bounds < self.progress.target, bounds)
-
-    def keep(self, keep: Mask, bounds: Floats) -> None:
+        assert relaxed.sweep is not None
+        bounds = relaxed.bound + relaxed.sweep.regrets()
+        keep = bounds < self.progress.target
         if self.best is not None:
             keep |= self.model.chosen(self.best)
         self.dropped_bound = min(self.dropped_bound, float(bounds[~keep].min(initial=np.inf)))
@@ -113,13 +90,13 @@ class Narrowing:
             self.model = mapping.model
             self.best = None if self.best is None else mapping.project(self.best)
 
-    def close(self, most_pairs: int, work: float) -> None:
+    def close(self, relaxed: Relaxed, most_pairs: int, work: float) -> None:
         """Gives CP-SAT the options and pairs of least regret. If it rules them out, the bound rises to the others."""
-        assert self.sweep is not None and self.sweep.plan.model is self.model
+        assert relaxed.sweep is not None
         model, progress = self.model, self.progress
         tables: dict[int, Floats] = {}
-        option_bounds = self.sweep_bound + self.sweep.regrets(tables)
-        parts = [option_bounds, *[self.sweep_bound + tables[edge].ravel() for edge in range(len(tables))]]
+        option_bounds = relaxed.bound + relaxed.sweep.regrets(tables)
+        parts = [option_bounds, *[relaxed.bound + tables[edge].ravel() for edge in range(len(tables))]]
         bounds = np.concatenate(parts)
         offsets = offsets_of(np.array([len(part) for part in parts]))
         keep = bounds < progress.target
@@ -137,7 +114,7 @@ class Narrowing:
             self.raise_bound(dropped_bound)
             return
         mapping = restrict(replace(model, pool=pool, table=offsets[1:-1] - offsets[1]), keep)
-        memory, prices = mapping.model.memory.compacted(self.prices)
+        memory, prices = mapping.model.memory.compacted(relaxed.prices)
         small = replace(mapping.model, memory=memory)
         if not len(small.sizes):
             self.offer(mapping.lift(np.zeros(0, np.intp)))
@@ -146,6 +123,6 @@ class Narrowing:
         worst = min(progress.target, 2 * progress.model.ceiling)
         outcome = decide(small, worst, max(progress.bound, 0) * progress.gap, work, prices, progress.clock)
         if outcome.choices is not None:
-            self.offer(settle(model, mapping.lift(outcome.choices), self.prices))
+            self.offer(settle(model, mapping.lift(outcome.choices), relaxed.prices))
         self.raise_bound(min(outcome.bound, dropped_bound))
         progress.clock.check()

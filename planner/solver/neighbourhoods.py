@@ -101,7 +101,7 @@ class Neighbourhoods:
         memory, prices = mapping.model.memory.compacted(self.prices)
         with progress.within(replace(mapping, model=replace(mapping.model, memory=memory)), gap=1e-7) as part:
             part.offer(mapping.project(progress.choices))
-            narrow(part, prices, (SLICE_TABLE, 4 * SLICE_TABLE), steps=6, work=work)
+            narrow(part, prices, (SLICE_TABLE, 4 * SLICE_TABLE), steps=6, branches=0, work=work)
 
     def _candidates(self) -> Mask:
         return self.progress.model.best_options(self.regrets, int(self.random.choice(CANDIDATES)))

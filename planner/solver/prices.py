@@ -4,55 +4,60 @@ With memory paid for instead of limited, the cheapest answer's cost is a lower b
 prices. Every answer seen so far is a plane above that function. The next prices to try maximise the least plane.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
+from planner.solver.arrays import Ints
+from planner.solver.model import Model
 from planner.solver.problem import Floats
 
+MOST_ROWS = 64
 GROWTH = 8.0
 """Prices may rise by this factor a step, since the first planes say little about far-away prices."""
 
 
-class Planes:
-    def __init__(self) -> None:
-        self.costs: list[float] = []
-        self.slacks: list[Floats] = []
-        self.rows: list[int] = []
-        self.cap = 0.0
+class Answer(NamedTuple):
+    choices: Ints
+    cost: float
+    slack: Floats
+    fits: bool
 
-    def add(self, cost: float, slack: Floats) -> None:
-        self.costs.append(cost)
-        self.slacks.append(slack)
-        if len(slack) and slack.min() < 0 and int(slack.argmin()) not in self.rows:
-            self.rows.append(int(slack.argmin()))
+    @staticmethod
+    def of(model: Model, choices: Ints) -> "Answer":
+        slack = model.slack(choices)
+        return Answer(choices, model.cost(choices), slack, bool(slack.min(initial=0) >= 0))
 
-    def least(self, prices: Floats) -> float:
-        return float((np.array(self.costs) - np.array(self.slacks) @ prices).min())
 
-    def best_prices(self, last: Floats) -> tuple[Floats, float]:
-        """The prices to try next, and a value that no prices' bound can exceed."""
-        # Imported late: most small problems never get here.
-        from ortools.linear_solver import pywraplp  # type: ignore[import-untyped]
+def next_prices(answers: Sequence[Answer], last: Floats, highest_price: float) -> tuple[Floats, float]:
+    """The prices to try next, and a value that no prices' bound can exceed. Only rows that overflowed get a price."""
+    costs = np.array([answer.cost for answer in answers])
+    prices = np.zeros(len(last))
+    slacks = np.array([answer.slack for answer in answers])
+    rows = np.flatnonzero(slacks.min(axis=0) < 0)
+    if len(rows) > MOST_ROWS:
+        rows = np.intersect1d(rows, np.union1d(slacks.argmin(axis=1), np.argsort(-last, kind="stable")[:MOST_ROWS]))
+    if not len(rows):
+        return prices, float(costs.min())
+    # Imported late: most small problems never get here.
+    from ortools.linear_solver import pywraplp  # type: ignore[import-untyped]
 
-        self.rows += [row for row in np.flatnonzero(last).tolist() if row not in self.rows]
-        prices = np.zeros(len(last))
-        if not self.rows:
-            return prices, min(self.costs)
-        slacks = np.array(self.slacks)[:, self.rows]
-        cost_unit = max(abs(self.costs[-1]), abs(min(self.costs))) or 1.0
-        usage_unit = float(np.abs(slacks).max()) or 1.0
-        self.cap = max(self.cap, GROWTH * float(last.max()) or cost_unit / usage_unit)
-
-        solver = pywraplp.Solver.CreateSolver("GLOP")
-        level = solver.NumVar(-np.inf, np.inf, "")
-        variables = [solver.NumVar(0, self.cap * usage_unit / cost_unit, "") for _ in self.rows]
-        for cost, slack in zip(self.costs, (slacks / usage_unit).tolist(), strict=True):
-            plane = solver.Constraint(-np.inf, cost / cost_unit)
-            plane.SetCoefficient(level, 1)
-            for variable, coefficient in zip(variables, slack, strict=True):
-                plane.SetCoefficient(variable, coefficient)
-        solver.Objective().SetCoefficient(level, 1)
-        solver.Objective().SetMaximization()
-        if solver.Solve() != solver.OPTIMAL:
-            return last, -np.inf
-        prices[self.rows] = [max(variable.solution_value(), 0) * cost_unit / usage_unit for variable in variables]
-        return prices, np.inf if prices.max() >= self.cap * 0.999 else self.least(prices)
+    slacks = slacks[:, rows]
+    cost_unit = max(abs(answers[-1].cost), abs(float(costs.min()))) or 1.0
+    price_unit = cost_unit / float(np.abs(slacks).max())
+    cap = max(GROWTH * highest_price, 0.1 * price_unit)
+    solver = pywraplp.Solver.CreateSolver("GLOP")
+    level = solver.NumVar(-np.inf, np.inf, "")
+    variables = [solver.NumVar(0, cap / price_unit, "") for _ in rows]
+    for cost, slack in zip((costs / cost_unit).tolist(), (slacks * (price_unit / cost_unit)).tolist(), strict=True):
+        plane = solver.Constraint(-np.inf, cost)
+        plane.SetCoefficient(level, 1)
+        for variable, coefficient in zip(variables, slack, strict=True):
+            plane.SetCoefficient(variable, coefficient)
+    solver.Objective().SetCoefficient(level, 1)
+    solver.Objective().SetMaximization()
+    if solver.Solve() != solver.OPTIMAL:
+        return last, -np.inf
+    prices[rows] = [max(variable.solution_value(), 0) * price_unit for variable in variables]
+    return prices, np.inf if prices.max() >= 0.999 * cap else float((costs - slacks @ prices[rows]).min())

@@ -15,6 +15,8 @@ from planner.solver.problem import Budget, Floats
 
 PRECISION = 1e-12
 """Costs this close, relatively, are equal: sums of floats in another order differ by less."""
+LEAST_WORK = 0.3
+"""Even with no effort, a first answer or a proof that there is none may need CP-SAT."""
 Item = TypeVar("Item")
 
 
@@ -27,6 +29,8 @@ class Clock:
         self.deadline = np.inf if budget.time_limit_s is None else time.monotonic() + budget.time_limit_s
         self.should_stop = budget.should_stop
         self.has_run_out = False
+        self.work_left = max(budget.effort, LEAST_WORK)
+        """For all runs of CP-SAT together, in its deterministic seconds."""
 
     def is_up(self) -> bool:
         if time.monotonic() >= self.deadline or (self.should_stop is not None and self.should_stop()):
@@ -73,8 +77,13 @@ class Progress:
         return min(self.cutoff, self.close_enough)
 
     @property
+    def is_optimal(self) -> bool:
+        """Within the gap. A bound from a rewritten model may miss `close_enough` by a rounding error."""
+        return self.choices is not None and self.bound >= self.close_enough - PRECISION * abs(self.cost)
+
+    @property
     def is_done(self) -> bool:
-        return self.bound >= self.target
+        return self.bound >= self.cutoff or self.is_optimal
 
     def offer(self, choices: Ints) -> None:
         cost = self.model.cost(choices)

@@ -13,7 +13,6 @@ from planner.solver.reductions import reduce
 from planner.solver.rounds import improve
 
 MOST_NODES_TO_NARROW = 600
-MOST_PRICES_TO_NARROW = 64
 TABLES = (1, 100_000, 400_000)
 PRICE_STEPS = 60
 BRANCHES = 40
@@ -33,7 +32,7 @@ def solve(problem: Problem, budget: Budget = DEFAULT_BUDGET) -> Solution:
     if progress.choices is None:
         status, choices = "infeasible" if bound == np.inf else "unknown", None
     else:
-        status, choices = "optimal" if bound >= progress.close_enough else "feasible", tuple(progress.choices.tolist())
+        status, choices = "optimal" if progress.is_optimal else "feasible", tuple(progress.choices.tolist())
     return Solution(status, choices, progress.cost, bound, progress.memory_price, clock.has_run_out)
 
 
@@ -42,9 +41,7 @@ def _search(progress: Progress, budget: Budget) -> None:
     if model.memory.room.min(initial=0) < 0:
         progress.raise_bound(np.inf)
         return
-    # With few prices to find, elimination is far quicker than messages on large sparse models too.
-    is_sparse = len(model.memory.room) <= MOST_PRICES_TO_NARROW and len(model.first) <= 1.25 * len(model.sizes)
-    if len(model.sizes) <= MOST_NODES_TO_NARROW or is_sparse:
+    if len(model.sizes) <= MOST_NODES_TO_NARROW:
         prices = np.zeros(len(model.memory.room))
         if len(prices):
             prices[model.memory.room.argmin()] = budget.memory_price
