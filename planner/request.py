@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from cost_models import Cluster
+from cost_models import Cluster, Device
 from planner.errors import InvalidInputError
 from planner.graph.schema import Graph, Name, to_json_numbers
-from planner.schema import Schema, validate
+from planner.schema import Schema, refuse_unknown_keys, validate
 from planner.stack import Stack
 from planner.tensors import spell_dtype
 
@@ -86,7 +86,7 @@ class Training(Schema):
         "attention, or all but attention and the first, third and further odd matmuls of a block.",
     )
     recompute_whole_blocks: bool = Field(
-        False, description="A recipe's `full` also repeats a block's last ops, whose results no gradient needs."
+        False, description="Recomputation also repeats a block's last ops, whose results no gradient needs."
     )
     stage_split: Literal["balanced", "equal"] = Field(
         "balanced", description="Pipeline stages take equal times, or equal numbers of blocks."
@@ -108,7 +108,9 @@ class Request(Schema):
     @field_validator("cluster", mode="before")
     @classmethod
     def _parse_cluster(cls, cluster: Any) -> Any:
-        return Cluster.parse(cluster) if isinstance(cluster, str) else cluster
+        if isinstance(cluster, Mapping):
+            refuse_unknown_keys(cluster.get("device"), Device)
+        return Cluster.parse(cluster) if isinstance(cluster, str) else refuse_unknown_keys(cluster, Cluster)
 
     @field_validator("strategies", mode="before")
     @classmethod

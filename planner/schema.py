@@ -17,11 +17,15 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and not data.keys() <= (known := cls.__pydantic_fields__).keys():
-            key = str(next(key for key in data if key not in known))[:100]
-            hint = suggestion(key, known) or f" Known keys: {', '.join(known) or 'none'}."
-            raise ValueError(f"unknown key {key!r}.{hint}")
-        return data
+        return refuse_unknown_keys(data, cls)
+
+
+def refuse_unknown_keys(data: Any, model: type[BaseModel]) -> Any:
+    if isinstance(data, Mapping) and not data.keys() <= (known := model.__pydantic_fields__).keys():
+        key = str(next(key for key in data if key not in known))[:100]
+        hint = suggestion(key, known) or f" Known keys: {', '.join(known) or 'none'}."
+        raise ValueError(f"unknown key {key!r}.{hint}")
+    return data
 
 
 def describe(error: ValidationError) -> str:
