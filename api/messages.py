@@ -65,7 +65,7 @@ class RunRequest(Body):
 
 
 class RunReport(BaseModel):
-    """What a worker measured. Further keys, such as the estimate's figures, are kept as they come."""
+    """What a worker measured. Further keys are kept as they come."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -76,6 +76,8 @@ class RunReport(BaseModel):
     verification: dict[str, JsonValue] | None
     device: Label
     backend: Label
+    predicted_step_time_s: float
+    predicted_peak_memory_bytes: Bytes
     outputs: Id | None = Field(
         description="The id of the outputs or trained weights, which another run can take as `tensors`. "
         "It is null, with a warning, if they are over the limit on tensor files."

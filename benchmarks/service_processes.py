@@ -62,6 +62,8 @@ class Command:
         self._arguments = arguments
         self._environment = {key: value for key, value in os.environ.items() if not key.startswith("SHARDWRIGHT_")}
         self._environment |= {f"SHARDWRIGHT_{key.upper()}": str(value) for key, value in settings.items()}
+        # A killed process cannot delete its temporary files.
+        self._environment["TMPDIR"] = str(folder)
         self.start()
 
     def start(self) -> None:

@@ -67,7 +67,8 @@ def save_tensors(service, file_id, elements=4):
 
 def report(outputs="0" * 32):
     figures = {"steps": 1, "losses": [1.0], "step_time_s": 0.5, "peak_memory_bytes": 7, "verification": None}
-    return RunReport(**figures, device="cpu", backend="gloo", outputs=outputs)
+    predicted = {"predicted_step_time_s": 0.4, "predicted_peak_memory_bytes": 6}
+    return RunReport(**figures, device="cpu", backend="gloo", **predicted, outputs=outputs)
 
 
 def test_migrations_give_the_declared_tables_and_can_run_again(service):

@@ -1,0 +1,1 @@
+"""`shardwright worker`: takes runs from a service, and runs them on this machine's devices."""
