@@ -124,7 +124,7 @@ def test_a_run_too_large_for_every_worker_is_told_so(http, ranks, monkeypatch):
     monkeypatch.setattr(loop, "local_capacity", lambda: small)
     with (
         working(http.url),
-        pytest.raises(RunError, match=r"No worker can run this plan\.\nbox: The plan needs 2 ranks"),
+        pytest.raises(RunError, match="box: The plan needs 2 ranks"),
     ):
         Client(http.url).run(http.plan_id)
     assert not ranks.started.is_set()

@@ -31,6 +31,6 @@ def test_the_curl_walk_through(tmp_path):
         assert worker.stop() == 0
     assert json.loads((tmp_path / "plan.json").read_text())["ops"]["up"]["strategy"] == [[1, 1], [1, 2]]
     assert len(result["losses"]) == 3
-    assert result["verification"]["passed"]
+    assert result["verification"]["ok"]
     assert trained["w1"].shape == (256, 1024)
     assert measured["step_time_s"] == result["step_time_s"] > 0
