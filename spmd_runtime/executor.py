@@ -82,12 +82,19 @@ class Executor:
 
     @torch.no_grad()
     def run(
-        self, state: State, feed: Feed, *, step: int = 0, backward: bool = True, dropout: bool = True
+        self,
+        state: State,
+        feed: Feed,
+        *,
+        step: int = 0,
+        backward: bool = True,
+        dropout: bool = True,
+        loss_scale: float = 1.0,
     ) -> dict[int, Results]:
         """One step over all micro-batches. `step` seeds the random ops. Without `backward`, nothing is saved for it."""
         backward = backward and any(stage.backward for stage in self.program.stages)
         pipeline_ranks, order = self._prepared(backward)
-        self._clock.step, self._clock.dropout = step, dropout
+        self._clock.step, self._clock.dropout, self._clock.loss_scale = step, dropout, loss_scale
         try:
             # The plan has already chosen every dtype.
             with torch.autocast(self.device.type, enabled=False):

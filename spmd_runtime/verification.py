@@ -35,7 +35,15 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        return self.copies_agree and self.error <= self.tolerance
+        return self.problem is None
+
+    @property
+    def problem(self) -> str | None:
+        if not self.copies_agree:
+            return "its copies on different ranks differ"
+        if math.isinf(self.error):
+            return "it has a NaN or a stray infinity; if the model needs particular inputs, give them"
+        return None if self.error <= self.tolerance else "it differs"
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,14 @@ class Verification:
     @property
     def worst(self) -> Comparison:
         return max(self.tensors, key=lambda tensor: (not tensor.ok, tensor.error))
+
+    @property
+    def summary(self) -> str:
+        matching, worst = sum(tensor.ok for tensor in self.tensors), self.worst
+        return (
+            f"{matching} of {len(self.tensors)} tensors match the unsharded model, with {self.ranks} ranks on "
+            f"{self.device}. The largest relative error is {worst.error:.1e}, in {worst.name}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, where an infinite error is null."""
@@ -76,7 +92,7 @@ def verify(
 ) -> Verification:
     """What `tensors` lacks is generated from the seed."""
     device, tensors = chosen_device(device, tensors), tensors or {}
-    _check_room(plan, device)
+    check_room(plan, device)
     sources = plan.graph.sources
     lacking = [each.name for each in sources if tensors.keys().isdisjoint((each.name, *getattr(each, "aliases", ())))]
     tensors = {**generate_tensors(plan.graph, seed, lacking), **tensors}
@@ -123,7 +139,7 @@ def _free_host_bytes() -> int:
     return min(int(psutil.virtual_memory().available), host_memory_bytes())
 
 
-def _check_room(plan: Plan, device: torch.device) -> None:
+def check_room(plan: Plan, device: torch.device) -> None:
     typed, memory = infer_types(plan.graph), plan.estimate.memory
     sources = sum(source.type.bytes for source in plan.graph.sources)
     results = [node.rule.result.bytes for node in typed.nodes.values() if not node.rule.is_view] or [0]

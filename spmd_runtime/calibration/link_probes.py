@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -12,13 +13,13 @@ from cost_models import Group
 from cost_models.collectives import recv_bytes_of
 from cost_models.timings import CollectiveTiming
 from spmd_runtime.calibration.stopwatch import Stopwatch
+from spmd_runtime.communication.communicator import Channel, Communicator
+from spmd_runtime.communication.distributed import Distributed
+from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message, ReduceScatter
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 
 _OVERLAP_TRIALS = 9
-# PyTorch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def groups_to_time(nodes: int, devices_per_node: int) -> list[Group]:
@@ -42,21 +43,23 @@ class LinkProbes:
     devices_per_node: int
     longest_s: float
     largest_buffer_bytes: int
+    communicator: Communicator = field(default_factory=Distributed)
+    """The one that runs plans, so that what is timed is what they do."""
 
     def collectives(self, group: Group) -> Iterator[CollectiveTiming]:
-        siblings = sibling_ranks(group, dist.get_world_size(), self.devices_per_node)
-        process_group, _ = dist.new_subgroups_by_enumeration(siblings)
+        siblings = list(map(tuple, sibling_ranks(group, dist.get_world_size(), self.devices_per_node)))
+        channels = [channel for members in siblings for channel in _ring(members)]
+        self.communicator.connect(siblings, channels, self.stopwatch.device)
         for kind in KINDS:
             buffer_bytes = 4096
             while buffer_bytes <= self.largest_buffer_bytes:
                 shard = max(1, buffer_bytes // 4 // group.size)
                 buffer = torch.zeros(shard * group.size, device=self.stopwatch.device)
-                measured_s = self.stopwatch.time_s(_collective(kind, buffer, process_group))
+                measured_s = self.stopwatch.time_s(self._work(kind, buffer, siblings))
                 yield CollectiveTiming(kind, group, recv_bytes_of(kind, group.size, buffer.nbytes), measured_s)
                 if measured_s > self.longest_s:
                     break
                 buffer_bytes *= 4
-        dist.destroy_process_group(process_group)
 
     def overlap_cost(self, dtype: str, matmul_side: int) -> float:
         """How much longer matmuls take with an all-reduce beside them, as a share of that all-reduce's own time."""
@@ -64,7 +67,8 @@ class LinkProbes:
         buffer = torch.zeros(self.largest_buffer_bytes // 16, device=stopwatch.device)
         operand = torch.randn(matmul_side, matmul_side, dtype=getattr(torch, dtype), device=stopwatch.device)
         matmul = partial(torch.matmul, operand, operand)
-        collective_s = stopwatch.time_s(partial(dist.all_reduce, buffer))
+        collective = self.communicator.collective([dist.get_rank()], [tuple(range(dist.get_world_size()))])
+        collective_s = stopwatch.time_s(lambda: collective([AllReduce(buffer)], False)())
         # Enough compute to hide the whole collective, so that any extra time is what it takes away.
         matmuls = max(1, round(2 * collective_s / stopwatch.time_s(matmul)))
 
@@ -73,9 +77,9 @@ class LinkProbes:
                 matmul()
 
         def overlapped() -> None:
-            pending = dist.all_reduce(buffer, async_op=True)
+            wait = collective([AllReduce(buffer)], True)
             compute()
-            pending.wait()
+            wait()
 
         def once_s(work: Callable[[], None]) -> float:
             return stopwatch.slowest(stopwatch.batch_time_s(work, 1))
@@ -84,31 +88,29 @@ class LinkProbes:
         extra_s = statistics.median(once_s(overlapped) - once_s(compute) for _ in range(_OVERLAP_TRIALS))
         return min(max(extra_s / collective_s, 0.0), 1.0)
 
+    def _work(self, kind: str, buffer: torch.Tensor, siblings: list[tuple[int, ...]]) -> Callable[[], object]:
+        rank, communicator = dist.get_rank(), self.communicator
+        members = next(members for members in siblings if rank in members)
+        shard, place = buffer.chunk(len(members))[0], members.index(rank)
+        counts = [len(shard)] * len(members)
+        messages: dict[str, Message] = {
+            "all_reduce": AllReduce(buffer),
+            "all_gather": AllGather(shard),
+            "reduce_scatter": ReduceScatter(buffer),
+            "all_to_all": AllToAll(buffer, counts, counts),
+        }
+        if kind in messages:
+            collective = communicator.collective([rank], [members])
+            return lambda: collective([messages[kind]], False)()
+        ring = _ring(members)
 
-def _collective(kind: str, buffer: torch.Tensor, group: dist.ProcessGroup) -> Callable[[], object]:
-    size, rank = group.size(), group.rank()
-    shard = buffer.chunk(size)[0]
+        def shift() -> None:
+            communicator.send(ring[place], buffer)
+            communicator.receive(ring[place - 1], buffer.shape, buffer.dtype, buffer.device)
+            communicator.finish()
 
-    def all_to_all() -> torch.Tensor:
-        received = torch.empty_like(buffer)
-        dist.all_to_all_single(received, buffer, group=group)
-        return received
+        return shift
 
-    if kind == "all_reduce":
-        return lambda: dist.all_reduce(buffer, group=group)
-    if kind == "all_gather":
-        return lambda: _all_gather(torch.empty_like(buffer), shard, group=group)
-    if kind == "all_to_all":
-        return all_to_all
-    if kind == "reduce_scatter" and buffer.is_cuda:
-        return lambda: _reduce_scatter(torch.empty_like(shard), buffer, group=group)
-    if kind == "reduce_scatter":
-        return lambda: all_to_all().view(size, -1).sum(0)  # Faster than gloo's own.
 
-    def shift() -> None:
-        send = dist.P2POp(dist.isend, buffer, group=group, group_peer=(rank + 1) % size)
-        receive = dist.P2POp(dist.irecv, torch.empty_like(buffer), group=group, group_peer=(rank - 1) % size)
-        for pending in dist.batch_isend_irecv([send, receive]):
-            pending.wait()
-
-    return shift
+def _ring(members: tuple[int, ...]) -> list[Channel]:
+    return [Channel(sender, receiver, False) for sender, receiver in pairwise((*members, members[0]))]

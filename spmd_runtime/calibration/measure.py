@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,11 +17,11 @@ from cost_models.fitting import fit_kernels, fit_links, relative_errors, rounded
 from cost_models.preset_files import matching_presets
 from cost_models.timings import CollectiveTiming, Timing, median_timings
 from planner.errors import InvalidInputError
+from planner.progress import Progress
 from spmd_runtime.calibration.kernel_probes import KernelProbes
 from spmd_runtime.calibration.link_probes import LinkProbes, groups_to_time
 from spmd_runtime.calibration.stopwatch import Stopwatch
-
-Progress = Callable[[str, float], None]
+from spmd_runtime.training.capacity import host_memory_bytes
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,9 @@ def calibrate_rank(device: torch.device, effort: Effort, progress: Progress) -> 
 
 def measure(device: torch.device, devices_per_node: int, effort: Effort, progress: Progress) -> Measurements:
     stopwatch = Stopwatch(device, effort.batch_s, effort.batches)
-    free_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _host_bytes() // devices_per_node
+    free_bytes = (
+        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory_bytes() // devices_per_node
+    )
     largest_bytes = min(effort.largest_tensor_bytes, free_bytes // _LARGEST_TENSORS_IN_MEMORY)
     largest_bytes = -int(stopwatch.slowest(-largest_bytes))  # The least of any rank: all must climb the same ladders.
     kernels = KernelProbes(stopwatch, effort.dtype, effort.longest_kernel_s, largest_bytes)
@@ -171,7 +172,7 @@ def _stage_name(size: int, in_node: int) -> str:
 
 def _starting_point(device: torch.device, devices_per_node: int) -> StartingPoint:
     if device.type == "cpu":
-        return StartingPoint("cpu", _host_bytes() // devices_per_node, "cpu", peak_is_known=False)
+        return StartingPoint("cpu", host_memory_bytes() // devices_per_node, "cpu", peak_is_known=False)
     name = torch.cuda.get_device_name(device)
     memory_bytes = torch.cuda.get_device_properties(device).total_memory
     if len(known := matching_presets(name)) == 1:
@@ -179,12 +180,3 @@ def _starting_point(device: torch.device, devices_per_node: int) -> StartingPoin
     # Data-centre modules sit behind a switch; any other card is taken to be on PCIe.
     like = "mi300x" if "Instinct" in name else "a100-80gb" if "SXM" in name else "l40s"
     return StartingPoint(name, memory_bytes, like, peak_is_known=False)
-
-
-def _host_bytes() -> int:
-    """The machine's memory, or its container's limit if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (text := path.read_text().strip()).isdecimal():
-            limits.append(int(text))
-    return min(limits)

@@ -38,6 +38,8 @@ class Clock:
     step: int = 0
     micro_batch: int = 0
     dropout: bool = True
+    loss_scale: float = 1.0
+    """The gradient that the backward starts from."""
 
     def draws(self, op: str) -> Draws:
         place = self.batch_dims.get(op), self.micro_batch, self.micro_batches
@@ -225,7 +227,7 @@ class Resolver:
 
         def ones() -> None:
             for slots, shape in zip(self.slots, self.local_shapes(output), strict=True):
-                slots[output] = torch.ones(shape, dtype=dtype, device=self.options.device)
+                slots[output] = torch.full(shape, self.clock.loss_scale, dtype=dtype, device=self.options.device)
 
         def run() -> None:
             for slots in self.slots:

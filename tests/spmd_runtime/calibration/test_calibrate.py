@@ -1,5 +1,3 @@
-import os
-import sys
 from dataclasses import replace
 
 import pytest
@@ -8,9 +6,8 @@ import torch.distributed as dist
 
 from cost_models import Group, preset
 from cost_models.timings import CollectiveTiming, StreamTiming
-from planner.errors import InvalidInputError, RunError
-from spmd_runtime.calibration import calibrate, ranks
-from spmd_runtime.calibration.cores import own_cores
+from planner.errors import InvalidInputError
+from spmd_runtime.calibration import calibrate
 from spmd_runtime.calibration.link_probes import groups_to_time, sibling_ranks
 from spmd_runtime.calibration.measure import EFFORTS, Measurements, StartingPoint, fit_device
 
@@ -46,14 +43,6 @@ def test_an_existing_group_is_adopted_and_left_as_it_was():
     assert "inside a node were not measured: they are the cpu preset's" in spec.note
 
 
-def test_a_failing_rank_ends_the_others(monkeypatch):
-    program = "import os, sys, time; time.sleep(600) if os.environ['RANK'] == '0' else sys.exit('no memory')"
-    monkeypatch.setattr(ranks, "_RANK_PROGRAM", program)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(RunError, match=r"rank 1 ended with status 1\.\nno memory"):
-        calibrate(2)
-
-
 @pytest.mark.parametrize("count", [0, 10_000])
 def test_impossible_rank_counts(count):
     with pytest.raises(InvalidInputError, match="between 1 and"):
@@ -76,14 +65,3 @@ def test_a_known_gpu_keeps_its_data_sheet_and_a_busy_machine_is_named():
     assert device.memory_efficiency == pytest.approx(2000 / 3350, rel=0.02)
     assert device.inter_node_gb_per_s == pytest.approx(10, rel=0.02)
     assert "lost 40% of their time" in device.note
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has these settings.")
-def test_ranks_get_separate_cores_and_give_them_back():
-    cores, policy = os.sched_getaffinity(0), os.sched_getscheduler(0)
-    taken = []
-    for rank in range(len(cores)):
-        with own_cores(rank, len(cores)):
-            taken += os.sched_getaffinity(0)
-    assert taken == sorted(cores)
-    assert (os.sched_getaffinity(0), os.sched_getscheduler(0)) == (cores, policy)

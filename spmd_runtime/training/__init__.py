@@ -1,0 +1,1 @@
+"""Runs plans on real ranks: starting them, training loops, weights and checkpoints."""
