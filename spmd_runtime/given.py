@@ -50,6 +50,8 @@ def checked_tensor(source: Source, given: Any, name: str) -> Tensor:
         raise InvalidInputError(f"{name} must be a tensor or an array of numbers, not {given!r:.60}.") from None
     if tensor.is_meta:
         raise InvalidInputError(f"{name} is on the meta device, so it has no values. Give a real tensor.")
+    if tensor.is_complex() and (*tensor.shape, 2) == source.shape:
+        tensor = torch.view_as_real(tensor.resolve_conj())
     if tuple(tensor.shape) != source.shape:
         raise InvalidInputError(
             f"{name} has the shape {list(tensor.shape)}, but the plan is for {list(source.shape)}. "

@@ -80,6 +80,8 @@ def _step_back(builder: Builder, value: Value, sent: Value, linear: set[Value]) 
         for part in value.inputs:
             parts.append((part, builder.slice(sent, value["axis"], start, start := start + part.shape[value["axis"]])))
         return parts
+    if op == "aten" and value["name"] == "aten::scatter_add.default" and value.inputs[1].shape == value.inputs[2].shape:
+        return [(x, sent), (value.inputs[2], builder.op("gather", sent, value.inputs[1], axis=value["args"][1]))]
     if op == "matmul" and len(varied) == 1 and min(operand.rank for operand in value.inputs) > 1:
         left, right = value.inputs
         if varied == [0]:
@@ -87,4 +89,6 @@ def _step_back(builder: Builder, value: Value, sent: Value, linear: set[Value]) 
             return [(left, builder.swap(back) if value["transpose_a"] else back)]
         back = builder.op(op, builder.detach(left), sent, transpose_a=not value["transpose_a"])
         return [(right, builder.swap(back) if value["transpose_b"] else back)]
-    raise CaptureError(f"it applies {op} to the gradient, and only linear ops can be followed.")
+    raise CaptureError(
+        f"it applies {value.attrs.get('name', op)} to the gradient, and only linear ops can be followed."
+    )

@@ -20,7 +20,8 @@ ELEMENTWISE = frozenset(
     bitwise_xor __and__ __or__ __xor__ __lshift__ __rshift__ celu copysign cosh digamma erfc erfinv exp2 expm1 fmax fmin
     fmod frac gcd hardshrink heaviside hypot i0 lcm lgamma log10 log2 logaddexp logaddexp2 logit nextafter polygamma
     round signbit sinc sinh softshrink special_entr special_erfcx special_log_ndtr special_ndtri special_xlog1py tan
-    trunc xlogy binary_cross_entropy""".split()  # noqa: SIM905
+    trunc xlogy binary_cross_entropy special_i0e special_i1 special_i1e
+    igamma igammac special_zeta""".split()  # noqa: SIM905
 )
 ALONG_DIM = frozenset(
     """sort cummax cummin cumprod logcumsumexp prod median nanmedian kthvalue mode scatter scatter_add
@@ -45,11 +46,15 @@ OVER_LAST_DIMS = {
     **dict.fromkeys(("linalg_solve_triangular", "linalg_eigh", "linalg_svd", "linalg_qr", "cdist"), 2),
 }
 """Ops that are independent along all but this many last dims."""
+FOURIER = frozenset(
+    ("stft", *(f"fft_{kind}{dims}" for kind in ("fft", "ifft", "rfft", "irfft") for dims in ("", "2", "n")))
+)
 _OTHERS = frozenset(
     """index_add index_copy index_fill index_put index_reduce masked_scatter histc searchsorted bucketize isin diagonal
-    diag_embed take trace renorm linalg_cross linalg_solve linalg_pinv nansum quantile""".split()  # noqa: SIM905
+    diag_embed take trace renorm linalg_cross linalg_solve linalg_pinv nansum quantile ctc_loss embedding_bag
+    multi_margin_loss multilabel_margin_loss pdist""".split()  # noqa: SIM905
 )
-PURE_ATEN_OPS = ELEMENTWISE | ALONG_DIM | OVER_LAST_DIMS.keys() | _OTHERS
+PURE_ATEN_OPS = ELEMENTWISE | ALONG_DIM | OVER_LAST_DIMS.keys() | FOURIER | _OTHERS
 """All that the op `aten` may name: no state, randomness, files or unchecked memory access."""
 
 
@@ -73,6 +78,7 @@ def custom(
     """A `torch.library` op. It runs only in a process that has itself called `register_rule` for it.
 
     In `args` and `kwargs`, `{"tensor": i}` is input i, and `{"dtype": name}` and `{"float": text}` are what they say.
+    `{"complex": {"tensor": i}}` reads pairs as complex numbers, and a complex result is given as pairs.
     `output` picks one of several results. `sizes` gives the result's dims that no input has.
     """
     require(operands, "it needs an input.")

@@ -19,6 +19,8 @@ def _decoded(item: Any, inputs: tuple[Tensor, ...]) -> Any:
             return [_decoded(part, inputs) for part in item]
         case {"tensor": int(position)}:
             return inputs[position]
+        case {"complex": pairs}:
+            return torch.view_as_complex(_decoded(pairs, inputs).contiguous())
         case {"dtype": str(name)}:
             return DTYPES[name]
         case {"float": str(text)}:
@@ -42,7 +44,8 @@ def by_name(
 
     def forward(*inputs: Tensor) -> Tensor:
         result = op(*_decoded(args, inputs), **{key: _decoded(item, inputs) for key, item in (kwargs or {}).items()})
-        return result if output is None else result[output]  # type: ignore[no-any-return]
+        picked: Tensor = result if output is None else result[output]
+        return torch.view_as_real(picked.resolve_conj()) if picked.is_complex() else picked
 
     # A trial without elements shows a wrong rule, or arguments that would fill the memory, before anything runs.
     operands = range(len(site.rule.operands))

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from planner.errors import CaptureError
-from planner.frontends.builder import Value
+from planner.frontends.builder import Value, ancestry
 from planner.frontends.finish import finish
 from planner.frontends.pytorch.calling import Invocation, named_outputs
 from planner.frontends.pytorch.functions import following_custom_functions
@@ -45,11 +45,11 @@ def capture(
     tracer = Tracer(next(devices, torch.device("cpu")))
     sources: list[Value] = []
 
-    def declare_input(name: str, tensor: torch.Tensor) -> Traced:
+    def declare_input(name: str, tensor: torch.Tensor) -> torch.Tensor:
         shape, dtype = type_of(tensor)
         source = Input(name=name, shape=shape, dtype=dtype, requires_grad=tensor.requires_grad)  # type: ignore[arg-type]
         sources.append(tracer.builder.source(source))
-        return tracer.wrap(sources[-1])
+        return tracer.like(tensor, sources[-1])
 
     with ONE_AT_A_TIME, _restoring(model), _below_autograd(), _as_in_export():
         invocation.replace_tensors(declare_input)
@@ -60,10 +60,10 @@ def capture(
             with tracer, following_custom_functions(tracer):
                 result, loss_value = invocation.run()
                 found = named_outputs(result, loss_value, outputs)
-                results = {name: tracer.traced(tensor).contents.read() for name, tensor in found.items()}
+                results = {name: tracer.value_of(tensor) for name, tensor in found.items()}
         except Exception as error:
             raise _explained(error, model, tracer.builder.scope) from error
-        updates = _updates(model, tracer, state)
+        updates = _updates(model, tracer, state, results)
     enclosing = [name for name, module in model.named_modules() if next(module.children(), None) is not None]
     return finish([*sources, *state], results, updates, type(model).__name__[:200], enclosing)
 
@@ -107,11 +107,14 @@ def _below_autograd() -> Iterator[None]:
 
 @contextmanager
 def _as_in_export() -> Iterator[None]:
-    """Models skip checks of their data and fused inference kernels when they are being exported."""
+    """Models skip checks of their data and fused kernels when they are being exported."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(patch.object(torch.compiler, "_is_exporting_flag", True))
         stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
+        stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+        stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for check in ("_check_with", "_check_tensor_all_with"):
             stack.enter_context(patch.object(torch, check, _unless_traced(getattr(torch, check))))
         yield
@@ -121,7 +124,7 @@ def _unless_traced(check: Callable[..., None]) -> Callable[..., None]:
     return lambda error, holds, *message: None if isinstance(holds, Traced) else check(error, holds, *message)
 
 
-def _replace_state(model: torch.nn.Module, tracer: Tracer) -> dict[Value, Traced]:
+def _replace_state(model: torch.nn.Module, tracer: Tracer) -> dict[Value, torch.Tensor]:
     """Puts a stand-in in the place of every parameter and buffer. Tied ones share theirs."""
     state = {}
     for kind, named in ((Parameter, model.named_parameters), (Buffer, model.named_buffers)):
@@ -129,6 +132,8 @@ def _replace_state(model: torch.nn.Module, tracer: Tracer) -> dict[Value, Traced
         for name, tensor in named(remove_duplicate=False):
             names.setdefault(tensor, []).append(name)
         for tensor, (name, *aliases) in names.items():
+            if kind is Parameter and tensor.is_complex():
+                raise CaptureError(f"{name} is a complex parameter. Store its view_as_real.")
             if torch.nn.parameter.is_lazy(tensor):
                 raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
             trained = {"requires_grad": tensor.requires_grad} if kind is Parameter else {}
@@ -160,14 +165,18 @@ def _follow_scopes(model: torch.nn.Module, tracer: Tracer) -> None:
             module.register_forward_hook(leave)
 
 
-def _updates(model: torch.nn.Module, tracer: Tracer, state: Mapping[Value, Traced]) -> dict[str, Value]:
+def _updates(
+    model: torch.nn.Module, tracer: Tracer, state: Mapping[Value, torch.Tensor], results: Mapping[str, Value]
+) -> dict[str, Value]:
     """The new values of the buffers that `forward` changed in place or assigned."""
     updates = {}
     now = dict(model.named_buffers(remove_duplicate=False))
     for value, stand_in in state.items():
         assert value.source
         name = value.source.name
-        new = tracer.traced(now.get(name, stand_in)).contents.read()
+        if stand_in.is_complex() and now.get(name) is stand_in:
+            continue
+        new = tracer.value_of(now.get(name, stand_in))
         if new is value:
             continue
         if isinstance(value.source, Parameter):
@@ -178,7 +187,16 @@ def _updates(model: torch.nn.Module, tracer: Tracer, state: Mapping[Value, Trace
             )
         with tracer.builder.inside(name.rpartition(".")[0]):
             updates[name] = tracer.builder.op("detach", new)
-    return updates
+    if not updates:
+        return updates
+    # A cache that forward fills afresh and no checkpoint holds is no state, and would rule out micro-batches.
+    read = {value.source.name for value in ancestry([*results.values(), *updates.values()]) if value.source}
+    saved = model.state_dict(keep_vars=True)
+    return {name: new for name, new in updates.items() if name in read or name in saved or _reads_data(new)}
+
+
+def _reads_data(value: Value) -> bool:
+    return any(isinstance(each.source, Input | Parameter) for each in ancestry([value]))
 
 
 def _explained(error: Exception, model: torch.nn.Module, scope: str) -> CaptureError:

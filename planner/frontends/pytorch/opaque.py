@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ from planner.frontends.user_rules import USER_RULES, UserRule
 from planner.rules.opaque import ALONG_DIM, ELEMENTWISE, OVER_LAST_DIMS, PURE_ATEN_OPS
 
 
+@dataclass
+class Complex:
+    """A complex argument, by its `view_as_real`."""
+
+    pairs: Value
+
+
 def has_user_rule(func: OpOverload) -> bool:
     return func._schema.name in USER_RULES
 
@@ -23,9 +31,12 @@ def _is_listed(func: OpOverload) -> bool:
     return func.namespace == "aten" and func._opname in PURE_ATEN_OPS
 
 
+def is_pure(func: OpOverload) -> bool:
+    return not func._schema.is_mutable and torch.Tag.nondeterministic_seeded not in func.tags
+
+
 def can_run(func: OpOverload) -> bool:
-    is_pure = not func._schema.is_mutable and torch.Tag.nondeterministic_seeded not in func.tags
-    return is_pure and (_is_listed(func) or has_user_rule(func))
+    return is_pure(func) and (_is_listed(func) or has_user_rule(func))
 
 
 def translate(call: Call, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Value]:
@@ -35,6 +46,8 @@ def translate(call: Call, func: OpOverload, args: Sequence[Any], kwargs: dict[st
         if isinstance(item, Value):
             operands.append(item)
             return {"tensor": len(operands) - 1}
+        if isinstance(item, Complex):
+            return {"complex": encoded(item.pairs)}
         if isinstance(item, list | tuple):
             return [encoded(part) for part in item]
         if isinstance(item, torch.dtype):
@@ -80,6 +93,9 @@ def _rule_of_kind(name: str, given: dict[str, Any], operands: Sequence[Value], r
     elif name in ALONG_DIM and isinstance(given.get("dim"), int) and first.rank:
         free = [dim for dim in range(first.rank) if dim != given["dim"] % first.rank]
         dims = list(free) if len(result) < first.rank else dims
+    elif name.startswith("fft_") and given["dim"] is not None:
+        rank = first.rank - isinstance(given["self"], Complex)
+        free = range(min(dim % rank for dim in ([given["dim"]] if isinstance(given["dim"], int) else given["dim"])))
     free = [dim for dim in free if all(x.rank == first.rank and x.shape[dim] == first.shape[dim] for x in operands)]
 
     def term(positions: Sequence[int]) -> str:

@@ -19,6 +19,9 @@ DTYPE_NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in ge
 
 
 def type_of(tensor: torch.Tensor) -> TensorType:
+    """A complex tensor has the type of its `view_as_real`."""
+    if tensor.is_complex():
+        return TensorType((*tensor.shape, 2), DTYPE_NAMES[tensor.dtype.to_real()])
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
         raise CaptureError(
             f"{tensor.dtype} tensors with layout {tensor.layout} are not supported; use dense real ones."
@@ -45,7 +48,7 @@ class Contents:
         if self._parent and (current := self._parent.read()) is not self._seen:
             value = current
             for step in reversed(self._steps()):
-                value = self._builder.op(step.op, value, **step.attrs)
+                value = self._builder.like(step, value, *step.inputs[1:])
             self._value, self._seen = value, current
         return self._value
 
@@ -70,7 +73,16 @@ def _written_back(builder: Builder, view: Value, new: Value) -> Value:
         return keeping_gradient(builder, new, old)
     if view.op == "slice":
         return overwrite_slice(builder, old, new, view["axis"], view["start"], view["step"])
-    raise CaptureError("it writes in place to an expanded or strided view. Write to a clone.")
+    if view.op not in ("embedding", "gather", "aten"):
+        raise CaptureError("it writes in place to an expanded view. Write to a clone.")
+    # The same view of the elements' numbers tells where each new element belongs.
+    numbers = builder.reshape(builder.arange(old.size), old.shape)
+    places = builder.like(view, numbers, *view.inputs[1:], **({"dtype": "int64"} if view.op == "aten" else {}))
+    written = builder.op(
+        "aten", *(builder.reshape(x, (x.size,)) for x in (old, places, new)), name="aten::scatter.src",
+        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}], notation="_, _, _ -> _", sizes=[old.size], dtype=old.dtype,
+    )  # fmt: skip
+    return builder.reshape(written, old.shape)
 
 
 def keeping_gradient(builder: Builder, new: Value, old: Value) -> Value:

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import core_aten_decompositions
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from planner.errors import CaptureError
 from planner.frontends.builder import Builder, Value
-from planner.frontends.constants import from_array
-from planner.frontends.pytorch import opaque
+from planner.frontends.constants import array_of, from_array
+from planner.frontends.pytorch import complex_numbers, opaque
 from planner.frontends.pytorch.aten import TRANSLATORS, Call
+from planner.frontends.pytorch.complex_numbers import Pair
 from planner.frontends.pytorch.traced import Contents, Traced, keeping_gradient, type_of
+from planner.rules.opaque import FOURIER
 from planner.rules.sources import MAX_CONSTANT_ELEMENTS
 from planner.tensors import TensorType
 
@@ -33,7 +36,8 @@ class _Layout(NamedTuple):
     """What PyTorch gives for one result of a call."""
 
     type: TensorType
-    strides: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    """None for a complex result."""
     is_view: bool
     is_same: bool
 
@@ -50,6 +54,14 @@ def _selects_by_mask(name: str, args: Any) -> bool:
     return name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
 
 
+def _repeats_by_counts(name: str, args: Any) -> bool:
+    return name == "repeat_interleave" and (len(args) == 1 or isinstance(args[1], torch.Tensor))
+
+
+def _are_known(args: Any) -> bool:
+    return all(array_of(item.contents.read()) is not None for item in tree_leaves(args) if isinstance(item, Traced))
+
+
 def _on_meta(item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
@@ -57,25 +69,35 @@ def _on_meta(item: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.builder = Builder()
         self.device = device
-        self._stand_ins: dict[int, tuple[torch.Tensor, Traced]] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._layouts: dict[Any, Any] = {}
         self._calls = 0
+        self._guards: list[Value] = []
 
     def wrap(self, value: Value, strides: tuple[int, ...] | None = None, parent: Contents | None = None) -> Traced:
         return Traced(Contents(self.builder, value, parent), strides, self.device)
 
-    def stand_in(self, tensor: torch.Tensor, value: Value) -> Traced:
+    def stand_in(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         """Makes `value` take the place of a real tensor, by whatever route the model reaches it."""
-        self._stand_ins[id(tensor)] = tensor, self.wrap(value)
+        self._stand_ins[id(tensor)] = tensor, self.like(tensor, value)
         return self._stand_ins[id(tensor)][1]
+
+    def like(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        return self._as_complex(self.wrap(value)) if tensor.is_complex() else self.wrap(value)
+
+    def _as_complex(self, pairs: Traced) -> torch.Tensor:
+        with self:
+            return torch.view_as_complex(pairs)
 
     def traced(self, item: Any) -> Any:
         """Real tensors that are neither inputs nor the model's state are constants."""
-        if not isinstance(item, torch.Tensor) or isinstance(item, Traced):
+        if not isinstance(item, torch.Tensor) or isinstance(item, Traced | Pair):
             return item
         if id(item) in self._stand_ins:
             return self._stand_ins[id(item)][1]
@@ -87,13 +109,23 @@ class Tracer(TorchDispatchMode):
             )
         with torch.utils._python_dispatch._disable_current_modes():
             real = torch.empty(item.shape) if item.is_meta else item.cpu()
+            real = torch.view_as_real(real) if real.is_complex() else real
             array = (real.double() if real.is_floating_point() else real).numpy()
         return self.stand_in(item, from_array(self.builder, array, kind.dtype))
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        with self:
+            traced: Traced = self.traced(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        return traced.contents.read()
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._calls += 1
         if self._calls > MAX_CALLS:
             raise CaptureError(f"it runs more than {MAX_CALLS:,} ops, which is the limit.")
+        if isinstance(func, HigherOrderOperator):
+            if func.name() != "cond":
+                raise CaptureError(f"{func.name()} takes a function, which a graph cannot hold. Use ordinary ops.")
+            return self._both_branches(*args)
         name = func._opname
         if name in _CHECKS:
             return None
@@ -102,15 +134,41 @@ class Tracer(TorchDispatchMode):
         given = args
         args = _mapped(self.traced, args)
         kwargs = {key: _mapped(self.traced, item) for key, item in (kwargs or {}).items()}
+        if name in complex_numbers.MAKERS or (any(isinstance(item, Pair) for item in args) and name not in FOURIER):
+            with self:
+                return complex_numbers.on_parts(func, args, kwargs)
         if name in ("item", "_local_scalar_dense", "is_nonzero"):
             return bool(args[0].numpy().item()) if name == "is_nonzero" else args[0].numpy().item()
         if name == "equal":
             return args[0].shape == args[1].shape and bool((args[0].numpy() == args[1].numpy()).all())
-        if name in _DATA_DEPENDENT or _selects_by_mask(name, args):
+        if name in _DATA_DEPENDENT or _selects_by_mask(name, args) or _repeats_by_counts(name, args):
             return self._on_constants(func, args, kwargs)
         if not func._schema.is_mutable or (name in TRANSLATORS and "out" not in kwargs):
             return self._call(func, args, kwargs)
         return self._mutate(func, args, kwargs, given)
+
+    def _both_branches(self, holds: Any, chosen: Any, other: Any, operands: Any) -> Any:
+        """`torch.cond`: both branches run, and `where` keeps the value and the gradient of one."""
+        condition = self.builder.reshape(self.builder.cast(self.value_of(holds), "bool"), ())
+        results = []
+        for branch, taken in ((chosen, condition), (other, self.builder.op("logical_not", condition))):
+            self._guards.append(self.builder.op("cast", taken, dtype="bool"))
+            with self:
+                results.append(branch(*operands))
+            self._guards.pop()
+        with self:
+            return tree_map(lambda first, second: torch.where(self.wrap(condition), first, second), *results)
+
+    def _read(self, item: Any) -> Any:
+        if not isinstance(item, Traced | Pair):
+            return item
+        value = item.contents.read() if isinstance(item, Traced) else self.value_of(item)
+        value = value if torch.is_grad_enabled() else self.builder.detach(value)
+        for guard in self._guards:
+            if value.varying and value.serial < guard.serial:
+                # A branch that is not taken may give NaN, which must not reach the gradients of what it read.
+                value = self.builder.op("where", guard, value, self.builder.detach(value))
+        return value if isinstance(item, Traced) else opaque.Complex(value)
 
     def _on_constants(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an op whose result's shape depends on elements, which must therefore be known."""
@@ -121,25 +179,31 @@ class Tracer(TorchDispatchMode):
                     for index in args[1]
                 ]
                 return func(args[0], [index for part in parts for index in part])
-        if not all(item.contents.read().constant for item in args if isinstance(item, Traced)):
+        if func._opname == "repeat_interleave" and len(args) > 1:
+            x, counts, dim = (*args, None)[:3]
+            with self:
+                x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+                return x.index_select(dim, torch.repeat_interleave(counts.expand(x.shape[dim])))
+        if not _are_known(args):
             raise CaptureError(
                 f"the shape of {func._opname}'s result depends on the data, and a plan needs fixed shapes. "
                 "Keep the shape and mask with torch.where."
             )
+        return self._run_for_real(func, args, kwargs)
+
+    def _run_for_real(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         real = _mapped(lambda item: torch.from_numpy(item.numpy()) if isinstance(item, Traced) else item, args)
-        return _mapped(self.traced, func(*real, **kwargs))
+        return _mapped(self.traced, func(*real, **{key: item for key, item in kwargs.items() if key != "device"}))
 
     def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any], given: Any) -> Any:
         name = func._opname
-        if "out" in kwargs:
+        if has_out := "out" in kwargs:
             target = kwargs.pop("out")
         else:
             target, name = args[0], f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
         functional = getattr(torch.ops.aten, name, None) if func.namespace == "aten" else None
-        if functional is None or name == func._opname == func._overloadname or not isinstance(target, Traced):
+        if functional is None or not isinstance(target, Traced) or (name == func._opname and not has_out):
             raise CaptureError(f"{func.name()} changes its arguments in a way that cannot be followed. Use a pure op.")
-        if name == func._opname and target is args[0] and "out" not in func._overloadname:
-            return self._decomposed(func, args, kwargs)
         with self:
             result = functional(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -168,17 +232,12 @@ class Tracer(TorchDispatchMode):
         layouts = self._layout(func, args, kwargs)
         if isinstance(layouts, _Layout) and layouts.is_same and not func._schema.is_mutable and name != "detach":
             return args[0]
-
-        def read(item: Any) -> Any:
-            if not isinstance(item, Traced):
-                return item
-            return item.contents.read() if torch.is_grad_enabled() else self.builder.detach(item.contents.read())
-
         several = not isinstance(layouts, _Layout)
         listed = layouts if several else [layouts]
-        call = Call(self.builder, [layout.type for layout in listed], name, func._overloadname)
-        values = _mapped(read, args)
-        options = {key: _mapped(read, item) for key, item in kwargs.items() if key not in _PLACEMENT}
+        strides = args[0].stride() if args and isinstance(args[0], Traced) else ()
+        call = Call(self.builder, [layout.type for layout in listed], name, func._overloadname, strides)
+        values = _mapped(self._read, args)
+        options = {key: _mapped(self._read, item) for key, item in kwargs.items() if key not in _PLACEMENT}
         results = translator(call, *values, **options) if translator else None
         if results is None:
             if not opaque.can_run(func):
@@ -189,8 +248,9 @@ class Tracer(TorchDispatchMode):
         wrapped = []
         for layout, value in zip(listed, [results] if isinstance(results, Value) else results, strict=True):
             assert value.shape == layout.type.shape, f"{func.name()} gives {layout.type}, not {value.type}"
-            parent = args[0].contents if layout.is_view else None
-            wrapped.append(self.wrap(self.builder.cast(value, layout.type.dtype), layout.strides, parent))
+            parent = args[0].contents if layout.is_view and not self._guards else None
+            result = self.wrap(self.builder.cast(value, layout.type.dtype), layout.strides, parent)
+            wrapped.append(self._as_complex(result) if layout.strides is None else result)
         if func._schema.is_mutable:
             self._write(args[0], wrapped[0].contents.read())
             return args[0]
@@ -201,6 +261,8 @@ class Tracer(TorchDispatchMode):
             result = func.decompose(*args, **kwargs)
             if result is NotImplemented and func in _decompositions():
                 result = _decompositions()[func](*args, **kwargs)
+        if result is NotImplemented and func.namespace == "aten" and opaque.is_pure(func) and _are_known(args):
+            return self._run_for_real(func, args, kwargs)
         if result is NotImplemented:
             raise CaptureError(
                 f"{func.name()} has no rule and is not among the pure ops that may run without one. "
@@ -227,6 +289,10 @@ def _layout_on_meta(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def layout(result: torch.Tensor) -> _Layout:
         aliased = first is not None and (is_view or torch._C._is_alias_of(result, first))
+        if result.is_complex():
+            if func._opname not in FOURIER:
+                raise CaptureError(f"{func._opname} gives complex numbers, which is not supported. Use real pairs.")
+            return _Layout(type_of(result), None, False, False)
         return _Layout(type_of(result), result.stride(), aliased, result is first)
 
     return layout(results) if isinstance(results, torch.Tensor) else [layout(result) for result in results]

@@ -128,7 +128,8 @@ def _fills(bias: Value) -> frozenset[float]:
     if "fills" not in bias.facts:
         found: set[float] = set()
         if bias.source:
-            found = {-sys.float_info.max} if bias.type.is_float and not isinstance(bias.source, Parameter) else set()
+            is_weight = bias.varying or isinstance(bias.source, Parameter)
+            found = {-sys.float_info.max} if bias.type.is_float and not is_weight else set()
         elif bias.type.is_float and bias.family in ("pointwise", "view", "source"):
             numbers = [*bias.attrs.values(), *bias.attrs.get("values", ()), *([-math.inf] if bias.op == "log" else [])]
             found = {-abs(number) for number in numbers if isinstance(number, int | float)}

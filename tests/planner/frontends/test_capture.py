@@ -136,6 +136,21 @@ def test_buffer_updates_are_in_the_graph_and_the_model_is_unchanged():
     assert model.linear.weight is weight
 
 
+class ComplexRotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.turns = nn.Linear(4, 4), nn.Buffer(torch.polar(torch.ones(9, 2), torch.randn(9, 2)))
+        self.phase = torch.tensor([1j, 2 + 1j])
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(self.linear(x).view(5, 2, 2))
+        return torch.view_as_real(pairs * self.turns[:5] + pairs.conj() * self.phase).flatten(1) * x
+
+
+def test_complex_rotation_runs_on_real_pairs():
+    assert matches_eager(ComplexRotary(), x=X).buffers[0].shape == (9, 2, 2)
+
+
 def test_detach_and_no_grad_stop_gradients():
     def function(x):
         with torch.no_grad():
@@ -237,6 +252,21 @@ def test_branches_on_constants_and_numbers_from_data_work():
     check(function, *floats((3, 4)))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_branch_that_is_not_taken_leaves_no_trace(sign):
+    def function(x):
+        x = sign * x.abs()
+        return torch.cond(x.sum() > 0, lambda x: x.sqrt().mT, lambda x: (-x).log().mT, (x,))
+
+    check(function, *floats((3, 4)))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_unrolled(layer):
+    case = Case(layer(4, 3, bidirectional=True), {"input": X[:, None]}, lambda result: result[0].square().sum())
+    assert_matches(evaluate(captured(case), tensors_of(case)), run_eagerly(case))
+
+
 def test_an_exported_program_can_be_captured():
     model = Classifier().layers
     exported = torch.export.export(model, (X,)).module()
@@ -258,6 +288,7 @@ def test_equal_random_ops_stay_independent():
         (lambda x: torch.bernoulli(0.2 * x), 0.2, 0.4),
         (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.5),
         (lambda x: torch.randint(3, 5, x.shape).float(), 3.5, 0.5),
+        (lambda x: torch.multinomial(x[:, 0] * torch.tensor([1.0, 3.0]), 100, True).float(), 0.75, 0.433),
         (lambda x: F.dropout1d(x, 0.5), 1, 1),
     ],
 )
@@ -278,7 +309,7 @@ STRAY = torch.ones(4, requires_grad=True)
         (ClipGradient.apply, "backward of ClipGradient cannot be kept: it applies clamp"),
         (lambda x: x.register_hook(torch.neg), "gradient hook"),
         (lambda x: x * STRAY, "no input, parameter or buffer"),
-        (lambda x: torch.fft.fft(x).real, "not supported|no rule"),
+        (lambda x: torch.linalg.eig(x[:, :3])[0].real, "aten::linalg_eig has no rule"),
         (lambda x: x @ x, "RuntimeError"),
         (lambda x: None, "returns no tensor"),
     ],

@@ -107,6 +107,12 @@ CALLS = [
         )
     ),
     call(lambda x: torch.zeros_like(x).scatter_add_(1, x.argsort(1), x) + x.masked_scatter(x > 0, 2 * x)),
+    call(lambda x: (x.as_strided((3, 3, 2, 6), (24, 6, 6, 1)), x.mT.as_strided((2, 3), (3, 1)))),
+    call(lambda x: (torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x[0])), torch.fft.fft2(x).abs())),
+    call(lambda x: (x[:, *torch.triu_indices(4, 4, 1)], x.repeat_interleave(torch.tensor([1, 2, 0, 3]), 1))),
+    call(lambda x: (F.embedding_bag(INDICES, x[0]), F.embedding_bag(INDICES.flatten(), x[0], torch.tensor([0, 1, 4])))),
+    call(lambda x: (x[0].clone().fill_diagonal_(2), (y := x * 2).diagonal(0, 1, 2).mul_(3), y)),
+    call(lambda x, w: F.bilinear(x, x, w), X, (2, 6, 6)),
     call(lambda x: F.embedding(INDICES, x[0], padding_idx=1)),
     call(
         lambda x, w, b: (F.linear(x, w, b), torch.addmm(b, x[0], w.T, alpha=2), x @ w[0], w[0] @ x.mT, b.outer(b)),

@@ -25,6 +25,12 @@ def add_product(call: Call, bias: Value, left: Value, right: Value, *, beta: Num
     return call.op("add", product, call.op("mul", bias, scalar=beta)) if beta else product
 
 
+@translates("bilinear")
+def bilinear(call: Call, left: Value, right: Value, weight: Value, bias: Value | None = None) -> Value | None:
+    product = einsum(call, "...i,oij,...j->...o", (left, weight, right))
+    return call.op("add", product, bias) if product and bias else product
+
+
 @translates("scaled_dot_product_attention")
 def attention(
     call: Call,

@@ -23,6 +23,21 @@ def embedding(
     )
 
 
+@translates("embedding_bag")
+def embedding_bag(
+    call: Call, table: Value, indices: Value, offsets: Value, by_count: bool = False, mode: int = 0, sparse: bool = False,
+    weights: Value | None = None, has_end: bool = False, padding: int | None = None,
+) -> list[Value] | None:  # fmt: skip
+    """Bags of one size are an embedding and a reduction. PyTorch's other three results only serve its backward."""
+    builder, bags = call.builder, call.shape[0]
+    if padding is not None or progression(array_of(offsets)) != (0, 0, indices.size / max(bags, 1)):
+        return None
+    rows = embedding(call, table, builder.reshape(indices, (bags, -1)), by_count=by_count)
+    rows = call.op("mul", rows, builder.reshape(weights, (bags, -1, 1))) if weights else rows
+    unused = (builder.full(result.shape, 0, result.dtype) for result in call.results[1:])
+    return [call.op(("sum", "mean", "max")[mode], rows, axis=1), *unused]
+
+
 @translates("index_select")
 def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
     return call.op("embedding", x, call.builder.reshape(indices, (indices.size,)), axis=dim % x.rank)
@@ -46,6 +61,29 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     return call.builder.transpose(
         picked, [*range(count, count + dims[0]), *range(count), *range(count + dims[0], picked.rank)]
     )
+
+
+@translates("as_strided")
+def as_strided(
+    call: Call, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Value | None:
+    """Overlapping windows, in which each new dim steps through one old dim."""
+    builder = call.builder
+    indices = dict.fromkeys(range(x.rank), builder.full((), 0, "int64"))
+    last = [0] * x.rank
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        dims = [dim for dim, unit in enumerate(call.strides) if x.shape[dim] > 1 and unit and stride % unit == 0]
+        if size == 1 or stride == 0:
+            continue
+        if not dims:
+            return None
+        dim = max(dims, key=call.strides.__getitem__)
+        step = stride // call.strides[dim]
+        last[dim] += (size - 1) * step
+        indices[dim] = call.op("add", indices[dim], call.op("mul", builder.arange(size, axis, len(shape)), scalar=step))
+    if offset is not None or any(index >= size for index, size in zip(last, x.shape, strict=True)):
+        return None
+    return builder.expand(pick(builder, x, indices), shape)
 
 
 @translates("index_put")

@@ -171,6 +171,13 @@ def feature_dropout(call: Call, x: Value, p: float, train: bool) -> Value:
     return call.op("mul", x, dropout(call, ones, p, train))
 
 
+@translates("fill_diagonal_")
+def fill_diagonal(call: Call, x: Value, value: Number, wrap: bool = False) -> Value | None:
+    if x.rank != 2 or wrap:
+        return None
+    return where(call, call.op("eq", *(call.builder.arange(x.shape[dim], dim, 2) for dim in (0, 1))), value, x)
+
+
 @translates("tril triu")
 def triangle(call: Call, x: Value, diagonal: int = 0) -> Value:
     rows, columns = call.builder.arange(x.shape[-2], 0, 2), call.builder.arange(x.shape[-1], 1, 2)

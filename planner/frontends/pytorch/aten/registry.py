@@ -18,6 +18,8 @@ class Call:
     results: Sequence[TensorType]
     name: str
     overload: str
+    strides: tuple[int, ...]
+    """Of the first argument."""
     writes: dict[int, Value] = field(default_factory=dict)
     """New values for arguments, by position, such as running statistics."""
 

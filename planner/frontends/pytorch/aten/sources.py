@@ -81,6 +81,17 @@ def randint(call: Call, *args: Any, **options: Any) -> Value:
     return call.op("floor", _scaled(call, call.op("random", shape=call.shape, dtype="float64"), high - low, low))
 
 
+@translates("multinomial")
+def multinomial(call: Call, weights: Value, count: int, replacement: bool = False) -> Value:
+    """Each class races to an exponential time at the rate of its weight, and the first to arrive are drawn."""
+    if replacement:
+        rates = call.builder.reshape(weights, (*weights.shape[:-1], 1, weights.shape[-1]))
+        weights, count = call.builder.expand(rates, (*call.shape, weights.shape[-1])), 1
+    logarithm = call.op("log", call.op("clamp", call.op("random", shape=weights.shape), min=2.0**-126))
+    first = call.op("top_indices", call.op("div", call.builder.detach(weights), call.op("neg", logarithm)), k=count)
+    return call.builder.reshape(first, call.shape)
+
+
 @translates("randperm")
 def randperm(call: Call, length: int, **options: Any) -> Value:
     return call.op("top_indices", call.op("random", shape=call.shape, dtype="float64"), k=length)
