@@ -10,10 +10,23 @@ from benchmarks.conformance.report import DifferenceError, Report, expect
 from planner.plan import Plan
 
 _SAME_ATTRS = {
-    "MatMul": "matmul", "BatchMatMul": "matmul", "Tanh": "tanh", "ReLU": "relu", "GeLU": "gelu",
-    "Sigmoid": "sigmoid", "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "RealDiv": "div",
-    "Softmax": "softmax", "LogSoftmax": "log_softmax", "Transpose": "transpose", "Reshape": "reshape",
-    "Gather": "embedding", "Concat": "concat",
+    "MatMul": "matmul",
+    "BatchMatMul": "matmul",
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "GeLU": "gelu",
+    "Sigmoid": "sigmoid",
+    "Add": "add",
+    "Sub": "sub",
+    "Mul": "mul",
+    "Div": "div",
+    "RealDiv": "div",
+    "Softmax": "softmax",
+    "LogSoftmax": "log_softmax",
+    "Transpose": "transpose",
+    "Reshape": "reshape",
+    "Gather": "embedding",
+    "Concat": "concat",
 }
 
 

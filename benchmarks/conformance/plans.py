@@ -19,8 +19,13 @@ def op(name: str, kind: str, *inputs: str, **attrs: Any) -> Json:
 
 
 def request(
-    devices: int, shapes: dict[str, Sequence[int]], ops: list[Json], pins: Json, indices: Sequence[str] = (), **links: float
-) -> Json:  # fmt: skip
+    devices: int,
+    shapes: dict[str, Sequence[int]],
+    ops: list[Json],
+    pins: Json,
+    indices: Sequence[str] = (),
+    **links: float,
+) -> Json:
     """Inference, with the last op as the output. `indices` are the inputs that hold integers."""
     inputs = [
         {"name": name, "shape": list(shape), "dtype": "int64" if name in indices else "float32"}

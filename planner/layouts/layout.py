@@ -176,7 +176,7 @@ class Layout:
         return None if parts is None else coarse.renumbered(mesh, parts)
 
     def canonical(self) -> "Layout":
-        """The same layout on the coarsest mesh, in natural order where possible, so that equal layouts compare equal."""
+        """The same layout on the coarsest mesh, in natural order if it can be, so that equal ones compare equal."""
         return _canonical(self)
 
 

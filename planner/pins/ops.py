@@ -46,8 +46,9 @@ def is_grouped(rule: Rule, operand: int, dim: int) -> bool:
 
 def cut_differently(node: Node, factor: str, operands: tuple[int, int], ways: Sequence[int]) -> str:
     what = "the contracted dim" if factor in node.rule.summed and node.rule.products else "a shared dim"
-    first, second = (node.inputs[operand] for operand in operands)
-    return f"{what} is cut {ways[0]} way{'s' * (ways[0] > 1)} in {first} but {ways[1]} way{'s' * (ways[1] > 1)} in {second}."
+    pairs = zip(ways, operands, strict=True)
+    first, second = (f"{count} way{'s' * (count > 1)} in {node.inputs[operand]}" for count, operand in pairs)
+    return f"{what} is cut {first} but {second}."
 
 
 def _same_tiles(first: Layout, second: Layout) -> bool:
