@@ -18,7 +18,8 @@ Vector = NDArray[np.float64]
 # Errors beyond about this much count by their size, not their square: a disturbed timing must not drag the fit.
 _OUTLIER_LOG_ERROR = 0.1
 _PULL_TO_START = 0.05
-_DIFFERENCE_STEP = 1e-5
+# Downwards, since a share often ends at its upper bound.
+_DIFFERENCE_STEP = -1e-5
 
 
 def relative_errors(device: Device, timings: Sequence[Timing]) -> Vector:

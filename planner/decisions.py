@@ -46,5 +46,7 @@ class Decisions:
     """Saved tensors that are freed after the forward and computed again."""
     dropped_tapes: frozenset[str] = frozenset()
     """Ops that keep nothing, and run again before their backward."""
+    kept: frozenset[str] = frozenset()
+    """Tensors that no gradient reads, but that a recomputation starts from."""
     regathered: frozenset[str] = frozenset()
     """Saved tensors that are kept as they were made, and resharded again for the backward."""

@@ -8,11 +8,12 @@ from planner.program import Accumulate, Program, Stage, reads, writes
 @dataclass(frozen=True)
 class Lifetimes:
     lasting: frozenset[int]
-    """Values that all of a stage's micro-batches share: ports without a batch dim, totals, and results of `first` steps."""
+    """Values that all of a stage's micro-batches share: ports without a batch dim, totals, and what `first` steps
+    make for the others."""
     freed: tuple[tuple[int, ...], ...]
     """For each step, forward then backward, the values that nothing reads after it.
 
-    A lasting value among them goes only in the last micro-batch, and one that an overlapped move reads goes when the
+    A value among them is absent where its step did not run. A lasting one goes only in the last micro-batch, and one that an overlapped move reads goes when the
     move ends. Parameters, buffers and what leaves through a port are never listed.
     """
 
@@ -36,6 +37,9 @@ def _of_stage(stage: Stage, kept: set[int], shared: set[int]) -> Lifetimes:
         last_use.update(dict.fromkeys(reads(step) + written, position))
         if step.when == "first" or isinstance(step, Accumulate):
             lasting.update(written)
+    # What only leads from one `first` step to another, such as a weight's cast before its gather, need not last.
+    read_again = {value for step in steps if step.when != "first" for value in reads(step)}
+    lasting -= {value for step in steps if step.when == "first" for value in writes(step)} - read_again - kept
     freed: list[tuple[int, ...]] = [()] * len(steps)
     for value, position in last_use.items():
         if value not in kept:

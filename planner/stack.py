@@ -26,6 +26,9 @@ class Stack(Schema):
     fused_optimizer: bool = Field(True, description="The update is one kernel, and not one for each of its terms.")
     fused_accumulation: bool = Field(False, description="A matmul adds its weight's gradient straight to the total.")
     resident_gradients: bool = Field(False, description="Gradients keep their memory from one step to the next.")
+    gradient_copies: Annotated[int, Field(ge=0, le=8)] = Field(
+        0, description="16-bit copies that are kept beside resident gradients, such as `.grad` and DDP's buckets."
+    )
     activation_overlap: Annotated[float, Field(ge=0, le=1)] = Field(
         0.0, description="The share of the time of the activations' collectives that hides behind matmuls."
     )

@@ -17,11 +17,9 @@ from rich.progress import track
 
 from benchmarks.accuracy.fit import refit
 from benchmarks.accuracy.report import Result, report
-from benchmarks.accuracy.runs import Run, for_fitting
+from benchmarks.accuracy.runs import Prediction, Run, for_fitting
 from benchmarks.accuracy.sources import fitted_constants
 from planner.errors import ShardwrightError
-
-PREDICTED_KEYS = ("step_time_s", "peak_memory_bytes", "fits")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,14 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for row, is_for_fitting in track(list(zip(rows, for_fitting(rows), strict=True)), "Pricing", console=errors):
         try:
             run = Run.of(row)
-            estimate = run.price(constants.get(run.group, {})).estimate
+            results.append(Result(row, not is_for_fitting, *run.predict(constants.get(run.group, {}))))
         except (ShardwrightError, KeyError, ValueError) as error:
             errors.print(f"Row {len(results)} cannot be priced, so its predictions are null: {error!r}")
             results.append(None)
-        else:
-            results.append(Result(row, not is_for_fitting, *(getattr(estimate, key) for key in PREDICTED_KEYS)))
     if arguments.predictions:
-        predictions = [{key: result and getattr(result, key) for key in PREDICTED_KEYS} for result in results]
+        predictions = [{key: result and getattr(result, key) for key in Prediction._fields} for result in results]
         arguments.predictions.write_text(json.dumps(predictions, indent=1) + "\n")
     priced = [result for result in results if result]
     print(report(priced))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.accuracy.sources import Source, source_of
 from cost_models import Cluster, Device, preset
@@ -25,6 +25,12 @@ _PRESETS = {"a100": "a100-80gb", "h100": "h100-sxm", "h800": "h100-sxm"}
 _USABLE_GIB_PER_STATED_GB = 0.99
 ASYNC_TP_OVERLAP = 0.5
 """Assumed: of each collective that is cut into chunks, the share that hides behind its matmul."""
+
+
+class Prediction(NamedTuple):
+    step_time_s: float
+    peak_memory_bytes: int
+    fits: bool
 
 
 def for_fitting(rows: Sequence[Row]) -> list[bool]:
@@ -62,6 +68,12 @@ class Run:
         graph = _captured(json.dumps(self.hf_config()), self.batch(recipe), self.row["seq_len"])
         cluster, training = self.cluster(constants), self.training(constants)
         return price_recipe(Request(graph=graph, cluster=cluster, recipe=recipe, training=training))
+
+    def predict(self, constants: Mapping[str, float]) -> Prediction:
+        priced = self.price(constants)
+        estimate, cluster = priced.estimate, priced.cluster
+        unused_bytes = cluster.spec.fragmentation_share * cluster.memory_bytes * self.source.logs_reserved_memory
+        return Prediction(estimate.step_time_s, estimate.peak_memory_bytes + int(unused_bytes), estimate.fits)
 
     def hf_config(self) -> dict[str, Any]:
         """Llama, or else BioGPT, which is GPT-2 in its layers, with separate projections for queries, keys and values."""
@@ -138,6 +150,9 @@ class Run:
         if row.get("mp_mode", "PURE") != "PURE":
             settings["gradient_reduction"] = "float32"
         settings["selective"] = "alternate_matmuls" if "op" in self._recompute else "attention"
+        if settings["selective"] == "alternate_matmuls":
+            # PyTorch's eager policy keeps even the last matmul's result. The compiler sees that nothing needs it.
+            settings["recompute_whole_blocks"] = not row.get("compiled")
         return Training.model_validate(settings | {"stack": stack})
 
 

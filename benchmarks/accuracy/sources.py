@@ -21,6 +21,8 @@ class Source:
     """Values for the keys that a row lacks."""
     inferred: dict[str, Any] = field(default_factory=dict)
     """Values in place of those that a row marks as not stated by its source."""
+    logs_reserved_memory: bool = False
+    """Its peaks include what the allocator holds but does not use."""
     device: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
 

@@ -50,7 +50,9 @@ def place_errands(
             is_free = is_pipelined and all(errand.steps[0].when != "every" for _, errand in chosen)
             schedule(chosen, sum(errand.size_bytes for _, errand in chosen) / (1 if is_free else segments), inserted)
         for at, errand in () if overlap else chosen:
-            inserted[at] += errand.steps
+            # Stages would otherwise gather or reduce one after another, each while the next waits for its message.
+            is_off_path = is_pipelined and errand.steps[0].when != "every"
+            inserted[(0 if is_fetch else -1) if is_off_path else at] += errand.steps
     for before, step in zip(inserted, steps, strict=False):
         before.append(step)
     return tuple(step for part in inserted for step in part)

@@ -182,7 +182,8 @@ class StageLowering:
         analysis = self.analysis
         if analysis.roots[name] != name:
             return inputs[0].remake is not None
-        return name in self.decisions.dropped or (name not in analysis.saved and name not in analysis.anchors)
+        is_kept = name in analysis.saved or name in analysis.anchors or name in self.decisions.kept
+        return name in self.decisions.dropped or not is_kept
 
     def _recall(self, *copies: Copy) -> None:
         """Makes again whatever of these the forward pass did not keep."""

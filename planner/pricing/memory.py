@@ -181,7 +181,9 @@ def _resident(prices: StepPrices, rank: int, totals: frozenset[int]) -> Usage:
     held = [port for port in ports if any(stage % program.pipeline_ranks == rank for stage in port.stages)]
     trained = sum(sizes[port.value] for port in held if port.gradient is not None)
     states = trained * OPTIMIZER_STATES[prices.training.optimizer]
-    return sum(sizes[port.value] for port in held), sum(sizes[total] for total in totals), states, 0, 0
+    copy_bytes = 2 * prices.training.stack.gradient_copies
+    gradients = sum(sizes[total] + sizes[total] // program.values[total].type.item_bytes * copy_bytes for total in totals)
+    return sum(sizes[port.value] for port in held), gradients, states, 0, 0
 
 
 def peak_memory(prices: StepPrices) -> Peak:

@@ -32,6 +32,8 @@ class Saved(NamedTuple):
     """The templates that run again if it is dropped; none if it cannot be."""
     is_selected: bool
     """Whether a recipe's `selective` drops it."""
+    selective_keeps: Sequence[str]
+    """The matmuls of the chain whose results `selective` keeps, so that they need not run again."""
     is_fused_away: bool
 
 
@@ -107,14 +109,17 @@ class Context:
         found = []
         for (holder, can_drop), members in groups.items():
             chain = list(dict.fromkeys(template[op] for op in analysis.chain(members[-1][0]))) if can_drop else []
-            chain = chain[:1] if holder[1] == TAPE and nodes[holder[0]].rule.kept else chain
+            is_block_end = holder[1] == TAPE and not nodes[holder[0]].rule.kept
+            chain = chain[:1] if holder[1] == TAPE and not is_block_end else chain
+            keeps = [op for op in chain if op in self._odd_matmuls] if is_block_end else []
             found.append(
                 Saved(
                     holder,
                     [name for name, _ in members],
                     np.array([position[op] for _, op in members]),
                     chain,
-                    self._is_selected(chain, holder[1] == TAPE),
+                    bool(keeps) or self._is_selected(chain, holder[1] == TAPE),
+                    keeps,
                     len(chain) == 1 and is_fused_away(nodes[chain[0]].rule, analysis.training),
                 )
             )
@@ -124,6 +129,13 @@ class Context:
         analysis = self.analysis
         return name in analysis.folding.block and name in analysis.anchors and any(analysis.wanted[name])
 
+    @cached_property
+    def _odd_matmuls(self) -> frozenset[str]:
+        """The first, third and so on of the blocks' matmuls, if `selective` goes by that."""
+        analysis = self.analysis
+        matmuls = [op for op in analysis.copies if op in analysis.folding.block and analysis.graph.nodes[op].rule.products]
+        return frozenset(matmuls[::2] if analysis.training.selective == "alternate_matmuls" else ())
+
     def _is_selected(self, chain: Sequence[str], is_tape: bool) -> bool:
         analysis, scope = self.analysis, self.analysis.training.selective
         rules = {op: analysis.graph.nodes[op].rule for op in chain}
@@ -131,6 +143,5 @@ class Context:
             return is_tape and len(chain) == 1
         matmuls = {op for op, rule in rules.items() if rule.products}
         if scope == "alternate_matmuls":
-            in_blocks = [op for op in analysis.copies if op in analysis.folding.block]
-            return matmuls <= set([op for op in in_blocks if analysis.graph.nodes[op].rule.products][1::2])
+            return not matmuls & self._odd_matmuls
         return scope == "cheap" and not matmuls

@@ -50,5 +50,6 @@ def decode(recomputation: Recomputation, choices: Sequence[int]) -> Decisions:
         pinned_tensors=frozenset(pins.tensors),
         dropped=dropped,
         dropped_tapes=dropped_tapes,
+        kept=frozenset(recomputation.kept),
         regathered=frozenset(recomputation.regathered),
     )

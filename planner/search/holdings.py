@@ -177,6 +177,7 @@ def holdings_of(
         elements * tensor.item_bytes * use.is_trained * ((count > 1) | (scatter_s + rest_s > 0) | (master != wire))
     )
     passing = np.where(zero == 3, copy_bytes, 0) + fresh_gradient / 2
+    gradient_bytes = total * (master + 2 * training.stack.gradient_copies * training.stack.resident_gradients)
     return Holdings(
-        tensor, mesh, used, variants, pinned, seconds * (1 + _SIMPLER_FIRST * zero), resident, total * master, passing
+        tensor, mesh, used, variants, pinned, seconds * (1 + _SIMPLER_FIRST * zero), resident, gradient_bytes, passing
     )

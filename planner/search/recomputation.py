@@ -38,9 +38,13 @@ class Recomputation:
         formulation = self.formulation
         self._edges, self._loads, self._choices = list[Edge](), list[Load](), list[_Choice]()
         self.regathered: set[str] = set()
+        self.kept: set[str] = set()
         for saved in formulation.context.saved:
             op, usage = self._usage(saved)
             alive, levels = self.moments.saved(saved.positions), self._levels(saved)
+            for matmul in saved.selective_keeps if formulation.recipe.recompute == "selective" else ():
+                self.kept.update(formulation.context.analysis.copies[matmul])
+                formulation.load(self._loads, formulation.nodes[matmul], formulation.tile_bytes((matmul, OUTPUT)), alive)
             if not levels.any():
                 formulation.load(self._loads, formulation.nodes[op], usage, alive)
                 continue
@@ -101,7 +105,7 @@ class Recomputation:
         formulation, context = self.formulation, self.formulation.context
         # Even a free view is kept unless dropping it helps.
         total = 1e-9
-        for op in saved.chain:
+        for op in (op for op in saved.chain if op not in self.kept):
             forward_s = formulation.options[op].costs.forward_s * context.workload.fused_share(op)
             total += forward_s.min() if choices is None else forward_s[choices[formulation.nodes[op]]]
             if choices is not None and saved.holder[1] != TAPE:
