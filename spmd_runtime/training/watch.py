@@ -154,7 +154,7 @@ class Watch:
         if self._rank == 0:
             self._tell(departure)
         self._departure = departure
-        if loss := self._loss():
+        if (loss := self._loss()) and (departure.calls == _KILLED or self._depth):
             # At once, because the launcher may end this rank before its main thread gets to say so.
             logger.error(loss)
         self._noticed.set()
