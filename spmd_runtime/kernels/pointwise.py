@@ -47,8 +47,6 @@ UNARY: dict[str, tuple[Pass, Pass | None]] = {
 }
 OPERATORS: dict[str, Pass] = {
     "div": operator.truediv,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge")},
 }
 """These take a Python number on either side, which PyTorch does not round to a 16-bit operand's dtype."""
@@ -131,10 +129,15 @@ def where(site: Site) -> Passes:
 
 def _binary(site: Site, scalar: Scalar | None, reverse: bool) -> Pass:
     op = site.rule.op
-    function = OPERATORS.get(op) or getattr(torch, op)
+    # `torch.floor_divide` has no derivative.
+    function = OPERATORS.get(op) or (
+        partial(torch.div, rounding_mode="floor") if op == "floor_divide" else getattr(torch, op)
+    )
     if scalar is None:
         return (lambda a, b: function(b, a)) if reverse else function
-    constant = scalar if op in OPERATORS else torch.tensor(scalar, dtype=site.dtype(OUTPUT), device=site.device)
+    constant: Scalar | Tensor = scalar
+    if op not in OPERATORS and (reverse or op not in ("floor_divide", "remainder")):
+        constant = torch.tensor(scalar, dtype=site.dtype(OUTPUT), device=site.device)
     return (lambda a: function(constant, a)) if reverse else (lambda a: function(a, constant))
 
 

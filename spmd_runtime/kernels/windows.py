@@ -51,6 +51,12 @@ def _order(letters: str, first: str, spatial: str) -> tuple[Sizes, Sizes]:
     return order, tuple(map(order.index, range(len(order))))
 
 
+def _in_order(weight: Tensor, order: Sizes) -> Tensor:
+    """PyTorch's plain CPU kernel fails on some permuted weights, even where only dims of size 1 moved."""
+    weight = weight.permute(order)
+    return weight.reshape(-1).view(weight.shape)
+
+
 def _spatial(data_format: str) -> str:
     return data_format.replace("N", "").replace("C", "")
 
@@ -101,7 +107,7 @@ def conv(
     batch, _, *positions = (site.shape(OUTPUT)[dim] for dim in order)
 
     def run(convolve: Convolve, x: Tensor, weight: Tensor) -> Tensor:
-        x, weight = x.permute(order), reframe(weight.permute(weight_order), {0: filled})
+        x, weight = x.permute(order), reframe(_in_order(weight, weight_order), {0: filled})
         if groups > 1 and weight.shape[1] != in_per_group:
             x = x.unflatten(1, (local_groups, in_per_group))[:, :, inputs].flatten(1, 2)
         for dim, gap in enumerate(input_dilation, 2):
@@ -143,7 +149,7 @@ def conv_transpose(
     arguments = strides, native_padding, dilation, True, [0] * len(strides), local_groups
 
     def run(convolve: Convolve, x: Tensor, weight: Tensor) -> Tensor:
-        result = convolve(x.permute(order), weight.permute(weight_order), arguments, tuple(shape))
+        result = convolve(x.permute(order), _in_order(weight, weight_order), arguments, tuple(shape))
         return reframe(result, frames).permute(back)
 
     return _convolution(site, run)
