@@ -57,7 +57,10 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     if not best.priced.fits:
         raise does_not_fit(request, context, best, effort)
     progress("Writing the plan", 0.95)
-    objective_s = min(best.objective_s, result.best.objective_s) if result.best else best.objective_s
+    objective_s = min(best.objective_s, result.objective_s)
+    if result.best and best.step_time_s > result.best.step_time_s:
+        # What a simpler plan gives away counts towards the gap.
+        objective_s *= best.step_time_s / result.best.step_time_s
     bound_s = min(result.lower_bound_s, objective_s) if result.best else min(result.lower_bound_s, _ideal_s(context))
     gap = max(objective_s / bound_s - 1, 0.0) if bound_s > 0 else 0.0
     search = Search(

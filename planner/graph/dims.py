@@ -110,9 +110,14 @@ class Dims:
 
     @cached_property
     def seq(self) -> Dim:
-        """As declared, and that of attention's queries."""
-        nodes = self.graph.nodes.values()
-        return self._dim([*self._declared("seq_dim"), *((node.name, 2) for node in nodes if node.rule.scores)])
+        """As declared, and that of attention's queries; or else dim 1 of an input, if no parameter has it."""
+        queries = ((node.name, 2) for node in self.graph.nodes.values() if node.rule.scores)
+        if seeds := [*self._declared("seq_dim"), *queries]:
+            return self._dim(seeds)
+        inputs = (name for name, source in self._inputs.items() if len(source.shape) > 1 and source.seq_dim == "auto")
+        guesses = (self._dim([(name, 1)]) for name in inputs if self.batch.of.get(name) == 0)
+        weights = self.graph.sources.keys() - self._inputs.keys()
+        return next((dim for dim in guesses if weights.isdisjoint(dim.of)), self._dim([]))
 
     @cached_property
     def hidden(self) -> Dim:

@@ -13,7 +13,7 @@ from planner.search.driver import Driver
 from planner.search.leanest import leanest
 from planner.search.space import Space, build_space, megatron_space
 
-GAP = 0.02
+GAP = 0.01
 SHARE_OF_WORK = 0.15
 
 

@@ -15,7 +15,7 @@ from planner.rules import OUTPUT, Rule
 from planner.search.choices import Choices
 from planner.search.context import Context
 from planner.search.options import Options, Roles, pinned_options, searched_options
-from planner.search.roles import AxisKind, Traits, allowed_roles
+from planner.search.roles import AxisKind, Traits, allowed_roles, within_limit
 from planner.search.space import Configuration
 from planner.strategy import REPEAT, Strategy, following, place, roles_of
 
@@ -27,7 +27,7 @@ MAX_FOLLOWED_PINS = 4
 def _allowed(
     rule: Rule, traits: Traits, kinds: tuple[AxisKind, ...], sequence_parallel: bool | None
 ) -> tuple[Roles, ...]:
-    return tuple(allowed_roles(rule, traits, kind, sequence_parallel) for kind in kinds)
+    return within_limit(rule, traits, [allowed_roles(rule, traits, kind, sequence_parallel) for kind in kinds])
 
 
 def enumerate_options(

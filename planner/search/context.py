@@ -133,7 +133,9 @@ class Context:
     def _odd_matmuls(self) -> frozenset[str]:
         """The first, third and so on of the blocks' matmuls, if `selective` goes by that."""
         analysis = self.analysis
-        matmuls = [op for op in analysis.copies if op in analysis.folding.block and analysis.graph.nodes[op].rule.products]
+        matmuls = [
+            op for op in analysis.copies if op in analysis.folding.block and analysis.graph.nodes[op].rule.products
+        ]
         return frozenset(matmuls[::2] if analysis.training.selective == "alternate_matmuls" else ())
 
     def _is_selected(self, chain: Sequence[str], is_tape: bool) -> bool:

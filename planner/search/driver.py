@@ -7,7 +7,6 @@ lowered program's real memory. The search ends when the best checked plan is wit
 
 import heapq
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -25,7 +24,9 @@ GAP = 0.008
 """Under the 1% that a plan calls optimal, with room for rounding."""
 MAX_WORK = 200_000
 WORK_PER_OP = 45
-MAX_CHECKS = 6
+MAX_CHECKS = 8
+TRUSTED_MISS = 0.03
+MAX_DOUBT = 0.15
 MAX_LAST_TRIES = 4
 
 
@@ -51,9 +52,9 @@ class _Entry:
 @dataclass(frozen=True)
 class Result:
     best: Outcome | None
+    objective_s: float
+    """The least among the plans that fit, of which `best` has the best estimate."""
     lower_bound_s: float
-    is_complete: bool
-    """False if work or time ran out with configurations still open."""
 
 
 class Driver:
@@ -70,7 +71,9 @@ class Driver:
         self.gap = gap if len(context.analysis.graph.nodes) > SMALL_GRAPH_OPS else 1e-9
         self.limit = float(context.links.cluster.usable_bytes)
         self.max_work = effort.work + int(share * (MAX_WORK + WORK_PER_OP * len(context.analysis.copies)))
+        self.start, self.doubt = effort.work, 0.0
         self.best: Outcome | None = None
+        self._objectives: list[float] = []
         self.checked: list[float] = []
         """The lower bounds of the configurations that were checked."""
         self.queue: list[_Entry] = []
@@ -83,7 +86,7 @@ class Driver:
 
     def run(self) -> Result:
         if least_state_bytes(self.context) > self.limit:
-            return Result(None, math.inf, True)
+            return Result(None, math.inf, math.inf)
         for order, configuration in enumerate(self.space.configurations):
             attempt = Attempt(self.context, configuration, self.space.recipe, self.effort, self.gap / 2)
             partition = self.context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
@@ -94,33 +97,33 @@ class Driver:
                 _Entry(bound, _Next.PLAY if configuration.pipeline_ranks > 1 else _Next.RELAX, order, attempt, bound)
             )
         heapq.heapify(self.queue)
-        steps: list[Callable[[_Entry], None]] = [
-            self._check,
-            self._solve_closely,
-            self._solve,
-            self._bound_family,
-            self._relax,
-            self._play,
-        ]
-        start = self.effort.work
-        while self.queue and self.queue[0].key < self._target() and not self._is_spent():
+        if not self._explore():
+            self.effort.interrupted |= self.effort.is_late
+            self._settle()
+        elif (
+            self.best and (miss := abs(self.best.step_time_s / (self.best.objective_s or math.inf) - 1)) > TRUSTED_MISS
+        ):
+            # The solver's model is rough for this graph, so the runners-up may turn out faster once they are lowered.
+            self.doubt = min(miss, MAX_DOUBT)
+            self.max_work = min(self.max_work, self.effort.work + (self.max_work - self.start) // 4)
+            self.effort.interrupted |= not self._explore() and self.effort.is_late
+        bound = min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf)
+        return Result(self.best, min(self._objectives, default=math.inf), bound)
+
+    def _explore(self) -> bool:
+        """False if work or time runs out with configurations still open."""
+        steps = [self._check, self._solve_closely, self._solve, self._bound_family, self._relax, self._play]
+        while self.queue and self.queue[0].key < self._target():
+            if self.effort.work > self.max_work or len(self._objectives) >= MAX_CHECKS or self.effort.is_late:
+                return False
             entry = heapq.heappop(self.queue)
             steps[entry.next](entry)
-            self.progress(self._status(), (self.effort.work - start) / (self.max_work - start))
-        is_complete = not self.queue or self.queue[0].key >= self._target()
-        self.effort.interrupted |= not is_complete and self.effort.is_late
-        if not is_complete:
-            self._settle()
-        return Result(
-            self.best, min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf), is_complete
-        )
+            self.progress(self._status(), (self.effort.work - self.start) / (self.max_work - self.start))
+        return True
 
     def _status(self) -> str:
         best = f", best {self.best.step_time_s:.4g} s a step" if self.best else ""
         return f"Searching: {self.effort.problems} problems solved{best}"
-
-    def _is_spent(self) -> bool:
-        return self.effort.work > self.max_work or len(self.checked) >= MAX_CHECKS or self.effort.is_late
 
     def _settle(self) -> None:
         """Out of work or time: checks the best answer that waits, after solving a few likely ones if none does."""
@@ -138,11 +141,11 @@ class Driver:
 
     def _target(self) -> float:
         """A configuration whose bound reaches this cannot gain more than the gap."""
-        return self.best.objective_s / (1 + self.gap) if self.best else math.inf
+        return min(self._objectives, default=math.inf) * (1 + self.doubt) / (1 + self.gap)
 
     def _cutoff(self) -> float:
         """The same, counting on the answers that wait to be checked."""
-        return min([self._target(), *self._unchecked.values()])
+        return min([self._target(), *(key * (1 + self.doubt) for key in self._unchecked.values())])
 
     def _weight(self, configuration: Configuration) -> float:
         return self.context.workload.weight(*configuration[1:])
@@ -231,9 +234,14 @@ class Driver:
     def _check(self, entry: _Entry) -> None:
         assert entry.solution is not None
         self._unchecked.pop(entry.order, None)
+        if any(math.isclose(entry.solution.cost, known, rel_tol=1e-4) for known in self._objectives):
+            # The same plan, found on another mesh.
+            self.checked.append(entry.bound)
+            return
         outcome, bound = entry.attempt.fitted(entry.solution)
         entry.attempt.forget()
         self.checked.append(bound if outcome else math.inf)
+        self._objectives += [outcome.objective_s] if outcome else []
         if outcome and (self.best is None or outcome.step_time_s < self.best.step_time_s):
             self.best = outcome
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cost_models import stream_s
 from planner.graph.analysis import Flow, Reader
 from planner.graph.schema import Buffer
 from planner.layouts.layout import Layout
@@ -171,6 +172,12 @@ class Formulation:
             path.stops.append(self._stop(layouts))
             self._link(path, flow, last, path.stops[-1])
             last = path.stops[-1]
+        if stops and (additions := sum(analysis.wanted[op][operand] for op, operand in flow.readers) - 1) > 0:
+            tensor = analysis.batching.type_of(name, self.configuration.micro_batches)
+            adding_s = stream_s(
+                self.context.links.device, 3 * tensor.item_bytes * last.layouts.elements(self.mesh, tensor.shape)
+            )
+            self.costs[last.node] = self.costs[last.node] + additions * len(flow.tensors) * self.weight * adding_s
         for reader, end in zip(flow.readers, readers, strict=True):
             self._link(path, flow, last, end, reader)
         if name in analysis.graph.outputs:

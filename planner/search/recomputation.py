@@ -44,7 +44,9 @@ class Recomputation:
             alive, levels = self.moments.saved(saved.positions), self._levels(saved)
             for matmul in saved.selective_keeps if formulation.recipe.recompute == "selective" else ():
                 self.kept.update(formulation.context.analysis.copies[matmul])
-                formulation.load(self._loads, formulation.nodes[matmul], formulation.tile_bytes((matmul, OUTPUT)), alive)
+                formulation.load(
+                    self._loads, formulation.nodes[matmul], formulation.tile_bytes((matmul, OUTPUT)), alive
+                )
             if not levels.any():
                 formulation.load(self._loads, formulation.nodes[op], usage, alive)
                 continue

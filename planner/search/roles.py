@@ -1,5 +1,6 @@
 """Which roles an op may give an axis. A recipe such as Megatron's is only a narrower choice of roles."""
 
+import math
 from typing import Literal, NamedTuple
 
 from planner.graph.analysis import Analysis
@@ -7,6 +8,7 @@ from planner.rules import Rule
 from planner.strategy import Role, roles_of
 
 AxisKind = Literal["free", "data", "expert", "context", "tensor"]
+MAX_OPTIONS = 512
 
 
 class Traits(NamedTuple):
@@ -45,11 +47,26 @@ def allowed_roles(rule: Rule, traits: Traits, kind: AxisKind, sequence_parallel:
     if kind == "context":
         # Attention either gathers the keys, or trades the sequence for heads.
         return tuple(by_seq + (others if rule.scores else []) or unsplit)
+    if rule.family == "window":
+        others = [role for role in others if role.split[0] in ("I", "O", "C", "group")]
     if rule.products or rule.scores or (rule.op == "embedding" and traits.is_differentiated and traits.batch):
         return tuple(others or unsplit)
     if sequence_parallel and by_seq and traits.hidden & rule.stat:
         return tuple(by_seq)
     return (*others, *(by_seq if sequence_parallel is not False and traits.hidden else ()), *unsplit)
+
+
+def within_limit(rule: Rule, traits: Traits, allowed: list[tuple[Role, ...]]) -> tuple[tuple[Role, ...], ...]:
+    """An op with many dims on many axes does without splitting its smallest ones, as tables grow with the square."""
+
+    def worth(role: Role) -> tuple[bool, float]:
+        return not role.split or role.split[0] in traits.batch, rule.sizes[role.split[0]] if role.split else math.inf
+
+    while math.prod(map(len, allowed)) > MAX_OPTIONS:
+        axis = max(range(len(allowed)), key=lambda each: len(allowed[each]))
+        least = min(reversed(allowed[axis]), key=worth)
+        allowed[axis] = tuple(role for role in allowed[axis] if role != least)
+    return tuple(allowed)
 
 
 def _carries(rule: Rule, role: Role) -> bool:
