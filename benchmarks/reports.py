@@ -19,7 +19,7 @@ from typing import Any
 
 import shardwright
 
-RUNS = 7
+RUNS = 5
 SEARCH_LIMIT_S = 40
 PIPELINED_70B = {"dp": 8, "tp": 4, "pp": 4, "zero": 1, "virtual_stages": 2}
 LANGUAGE_MODELS: dict[str, tuple[str, str, int, int, dict[str, int]]] = {

@@ -55,11 +55,6 @@ def read_cluster(text: str) -> Any:
         raise InvalidInputError(f"--cluster: {error}") from None
 
 
-def read_cluster_or_device(text: str) -> Any:
-    """A device alone stays a name, so that re-pricing keeps a plan's nodes."""
-    return read_cluster(text) if ":" in text or "." in text or Path(text).is_file() else text
-
-
 def _from_document(source: str, path: Path) -> dict[str, Any]:
     if path.is_dir() or not (path.exists() or path.suffix.lower() in _DOCUMENT_SUFFIXES):
         return {"model": {"name": source}}

@@ -86,7 +86,8 @@ def _axis_key(rule: Rule, operand: int, dim: int, counts: Sequence[Counts], cut:
     if rule.scores and factor == rule.scores.keys and count == cut.get(rule.scores.queries):
         return rule.scores.queries
     if rule.dispatch and factor == rule.dispatch[0]:
-        return next((token for token in rule.dispatch[1] if cut.get(token) == count), factor)
+        finer = (_Major(token) for token in rule.dispatch[1] if count > 1 and cut.get(token, 1) % count == 0)
+        return next((token for token in rule.dispatch[1] if cut.get(token) == count), next(finer, factor))
     if is_grouped(rule, operand, dim) and count != (members := _count_of(rule, counts, factor)):
         if count == 1:
             return (operand, dim)

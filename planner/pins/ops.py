@@ -28,7 +28,10 @@ def strategy_from_layouts(node: Node, layouts: Sequence[Layout], devices: int) -
     mesh, parts = mesh.in_natural_order() or (mesh, tuple((axis,) for axis in range(len(mesh.shape))))
     axes_of = dict(zip([*positions, REPEAT], parts, strict=True))
     by_axis = {axis: role for role, axes in axes_of.items() for axis in axes}
-    cuts = tuple((factor, Cut(axes, tiles.get(factor))) for role, axes in axes_of.items() for factor in role.split)
+    cutting: dict[str, tuple[int, ...]] = {}
+    for role, axes in axes_of.items():
+        cutting |= {factor: cutting.get(factor, ()) + axes for factor in role.split}
+    cuts = tuple((factor, Cut(axes, tiles.get(factor))) for factor, axes in cutting.items())
     strategy = Strategy(mesh, tuple(by_axis[axis] for axis in range(len(mesh.shape))), cuts)
     pairs = enumerate(zip(layouts, place(node.rule, strategy).outer, strict=False))
     given = ((operand, pinned.canonical()) for operand, (pinned, derived) in pairs if not _same_tiles(pinned, derived))
@@ -108,12 +111,23 @@ def _positions(node: Node, layouts: Sequence[Layout], devices: int) -> tuple[Pos
 
 
 def _dispatch(rule: Rule, positions: Positions) -> None:
-    """Experts are split only together with tokens."""
-    if rule.dispatch and (experts := positions.pop(Role(rule.dispatch[:1]), None)) is not None:
-        for token in rule.dispatch[1]:
-            if np.array_equal(positions.get(Role((token,)), ()), experts):
-                positions[Role((token, rule.dispatch[0]))] = positions.pop(Role((token,)))
-                break
+    """Experts are split only together with tokens: along all of their cut, or its inner or its outer part."""
+    if not rule.dispatch or (experts := positions.pop(Role(rule.dispatch[:1]), None)) is None:
+        return
+    ways = int(experts.max()) + 1
+    for token in rule.dispatch[1]:
+        alone, together = Role((token,)), Role((token, rule.dispatch[0]))
+        if (tokens := positions.get(alone)) is None or (int(tokens.max()) + 1) % ways:
+            continue
+        rest = (int(tokens.max()) + 1) // ways
+        for parts in (
+            {alone: tokens // ways, together: tokens % ways},
+            {together: tokens // rest, alone: tokens % rest},
+        ):
+            if np.array_equal(parts[together], experts):
+                del positions[alone]
+                positions.update({role: position for role, position in parts.items() if position.any()})
+                return
 
 
 def _carry(node: Node, layouts: Sequence[Layout], positions: Positions) -> None:

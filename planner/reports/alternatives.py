@@ -121,9 +121,8 @@ def alternatives(plan: Plan, name: str) -> Alternatives:
         name = labels[name]
     group = next((group for group in groups if name in group), [name])
     site, planned, op = _Site(reading, name), reading.strategy(name), plan.ops[name]
-    # Copies that repeat an op may each get the whole gradient or a term of it, and the search takes the better.
     priced = (
-        min((site.price(each, strategy == planned) for each in (strategy, strategy.with_shared_repeats())), key=_rank)
+        min((site.price(each, strategy == planned) for each in site.variants(strategy)), key=_rank)
         for strategy in site.strategies(planned)
     )
     inputs = [(tensor, each.text) for tensor, each in zip(site.node.inputs, op.inputs, strict=True)]
@@ -169,6 +168,10 @@ class _Site:
             sums_weights = any(self._weight(self.node.inputs[operand]) for role in row for operand in role.carry)
             if row != planned.roles and all(count <= max(size, 1) for count, size in counts) and not sums_weights:
                 yield strategy
+
+    def variants(self, strategy: Strategy) -> list[Strategy]:
+        """Devices that repeat an op may each get the whole gradient or a term of it. The search takes the better."""
+        return [strategy, strategy.with_shared_repeats()] if strategy.repeat > 1 and any(self.wanted) else [strategy]
 
     def price(self, strategy: Strategy, is_planned: bool) -> Alternative:
         rule, placement = self.node.rule, place(self.node.rule, strategy)

@@ -20,6 +20,8 @@ from planner.rules import OUTPUT, Rule, rule_for
 from planner.strategy import REPEAT, Strategy, following, place
 from planner.tensors import Shape, TensorType
 
+_UNTOLD = "Left out, as the layouts of the inputs do not tell how the op is split"
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -91,6 +93,10 @@ class _Exporter:
                 self._lose(name, f"Left out{zero}, as {obstacle(layout, self.target)}")
             else:
                 self.strategies[name] = {"output": pin} if self.target == "mindspore" else pin
+                if is_view:
+                    self._lose(
+                        name, f"Given in its own shape, though the plan holds the same slices as {held.layout.text}"
+                    )
 
     def write_ops(self) -> None:
         known: dict[tuple[Rule, int], tuple[Any, str | None]] = {}
@@ -109,6 +115,7 @@ class _Exporter:
     def _op_pin(self, node: Node) -> tuple[Any, str | None]:
         layouts, devices = self._op_layouts(node), self.reading.program.devices
         *inputs, result = layouts
+        pin: list[Any]
         try:
             if self.target == "mindspore":
                 pin = [list(layout.counts) for layout in inputs]
@@ -120,9 +127,12 @@ class _Exporter:
                 read_back = inputs
                 if None in pin:
                     return None, f"Left out, as for an input {obstacle(inputs[pin.index(None)], self.target)}"
-            outer = place(node.rule, strategy_from_layouts(node, read_back, devices)).outer
+            strategy = strategy_from_layouts(node, read_back, devices)
         except StrategyError:
-            return None, "Left out, as the layouts of the inputs do not tell how the op is split"
+            return None, _UNTOLD
+        outer, _, _, dispatch_axes = place(node.rule, strategy)
+        if self.reading.program.kernels[self.reading.forward[node.name].kernel].dispatch_axes and not dispatch_axes:
+            return None, _UNTOLD
         differing = [planned for planned, back in zip(layouts, outer, strict=True) if not same_slices(planned, back)]
         if not differing:
             return pin, None

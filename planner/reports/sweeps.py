@@ -140,6 +140,10 @@ def _cluster(base: Cluster, device: str | None, memory_gib: float | None, device
     if memory_gib:
         fields["memory_gib"] = memory_gib
     if devices:
+        if devices > 1 and base.device_count == 1:
+            raise InvalidInputError(
+                f"To sweep device counts, say how many devices a node has, as in the cluster {base.spec.name}:1x8."
+            )
         per_node = min(devices, base.devices_per_node)
         if devices % per_node:
             raise InvalidInputError(

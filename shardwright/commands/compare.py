@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from planner.collecting import collecting_rarely
-from shardwright.commands.explain import AsCsv, AsJson, Everything, Html, OtherCluster
+from shardwright.commands.explain import AsCsv, AsJson, Everything, Html, OtherCluster, other_cluster
 
 
 @collecting_rarely()
@@ -21,10 +21,9 @@ def compare(
     """Shows plans side by side, and the strategies in which they differ."""
     import shardwright
     from shardwright.display import show, write_page
-    from shardwright.inputs import read_cluster_or_device
 
     check_one_format(as_json, as_csv)
-    other = None if cluster is None else read_cluster_or_device(cluster)
+    other = None if cluster is None else other_cluster(cluster)
     comparison = shardwright.compare(*map(shardwright.load_plan, plans), labels=list(map(str, plans)), cluster=other)
     write_page(html, comparison, read=plans)
     if as_json or as_csv:

@@ -1,7 +1,7 @@
 """`shardwright explain`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,14 +32,20 @@ def explain(
     """Says what a plan decided, and where its time and memory go."""
     import shardwright
     from shardwright.display import show, write_page
-    from shardwright.inputs import read_cluster_or_device
 
     loaded = shardwright.load_plan(plan)
     if cluster is not None:
-        loaded = shardwright.reprice(loaded, read_cluster_or_device(cluster))
+        loaded = shardwright.reprice(loaded, other_cluster(cluster))
     found = shardwright.explain(loaded) if op is None else shardwright.alternatives(loaded, op)
     write_page(html, loaded, read=[plan])
     if as_json:
         typer.echo(found.to_json())
     else:
         show(found.blocks(everything))
+
+
+def other_cluster(text: str) -> Any:
+    """A device alone stays a name, so that re-pricing keeps a plan's nodes."""
+    from shardwright.inputs import read_cluster
+
+    return read_cluster(text) if ":" in text or "." in text or Path(text).is_file() else text

@@ -20,7 +20,7 @@ def export(plan: PlanFile, to: Annotated[Target, typer.Option(help="The notation
     import shardwright
     from planner.reports.tables import printable
 
-    exported = shardwright.export(shardwright.load_plan(plan), to.value)  # type: ignore[arg-type]
+    exported = shardwright.export(shardwright.load_plan(plan), to.value)
     typer.echo(exported.to_json())
     for loss in exported.losses:
         typer.echo(printable(str(loss)), err=True)

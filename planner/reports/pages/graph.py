@@ -23,7 +23,7 @@ class Repeat(NamedTuple):
 
     top: float
     height: float
-    count: int
+    times: int
 
 
 @dataclass(frozen=True)

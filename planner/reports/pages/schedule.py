@@ -10,11 +10,11 @@ from typing import NamedTuple
 from planner.plan import Plan
 from planner.pricing.estimate import PricedProgram
 from planner.pricing.memory import Usage, memory_over_time, pass_profiles
-from planner.pricing.timeline import Span, Tick, pass_ticks
+from planner.pricing.timeline import Tick, pass_ticks
 from planner.program import Compute, Move
 from planner.reports.figures import MEMORY_PARTS
 from planner.reports.pages.charts import WIDTH, Axis, Mark, bytes_unit, polyline, strips
-from planner.schedule import Action
+from planner.schedule import Action, Span
 from planner.units import format_bytes, format_seconds
 
 LEFT = 96

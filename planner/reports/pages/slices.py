@@ -102,7 +102,7 @@ def pictured(tensors: Sequence[Held]) -> list[Held]:
 def lookup_of(tensors: Sequence[Held]) -> dict[str, Any]:
     """What the page's script needs to show any device's slices: each dim's spans, and each device's tile."""
     numbers: dict[tuple[object, ...], int] = {}
-    dims = []
+    dims: list[dict[str, Any]] = []
 
     def number(layout: Layout, shape: tuple[int, ...], dim: int) -> int:
         cut, count = layout.cuts[dim], layout.counts[dim]

@@ -1,9 +1,9 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shardwright
@@ -71,6 +71,20 @@ def test_a_pipeline_comes_back_with_its_recipe():
     assert "embed.weight" in lost(exported, "Pipeline rank 0") & lost(exported, "Pipeline rank 1")
 
 
+@pytest.mark.parametrize("target", ["mindspore", "paddle", "hlo"])
+def test_expert_parallelism_inside_data_parallelism_comes_back_as_a_dispatch(target):
+    inputs = {"x": [64, 16], "choices": {"shape": [64, 2], "dtype": "int64"}, "gates": [64, 2]}
+    graph = graph_of(inputs, {"up": [2, 2, 32, 16], "down": [2, 16, 32]}, [("moe", "moe", [*inputs, "up", "down"])])
+    request = {"graph": graph, "cluster": "h100-sxm:1x4", "mode": "infer"}
+    plan = shardwright.plan(request, recipe={"dp": 4, "ep": 2})
+    again = shardwright.plan(request, strategies=shardwright.export(plan, target).strategies)
+    for each in (plan, again):
+        assert {(split.what, split.ways) for split in shardwright.explain(each).layers[0].splits} == {
+            ("batch", 2),
+            ("experts", 2),
+        }
+
+
 def test_mindspore_is_told_where_its_device_order_differs():
     on_slow_axis = {"mesh": [2, 2], "dims_mapping": [1, -1]}
     plan = shardwright.plan(graph=mlp(), cluster="cpu:4", strategies={"hidden": [on_slow_axis], "up": [[2, 1], [1, 2]]})
@@ -88,23 +102,24 @@ def test_tiles_that_dtensor_cuts_twice_are_not_hlo():
     assert "w1" in lost(shardwright.export(plan, "hlo"), "Left out, as its uneven", "Left out (ZeRO")
 
 
-@pytest.mark.parametrize(("cuts", "placement"), [([2, 1, 1], "Shard(0)"), ([1, 2, 1], None)])
-def test_a_parameter_held_in_another_view_is_exported_only_if_its_tiles_are_slices(cuts, placement):
-    ops = [("view", "reshape", ["qkv"], {"shape": [4, 6, 8]}), ("y", "mul", ["view", "x"])]
-    graph = graph_of({"x": [4, 6, 8]}, {"qkv": [24, 8]}, ops)
-    plan = shardwright.plan(
-        graph=graph, cluster="cpu:2", mode="infer", strategies={"y": [cuts, cuts]}, recipe={"zero": 0}
-    )
-    plan = plan if plan.tensors["qkv"].layout.cuts == tuple(cuts) else held_as(plan, "qkv", "y")
-    exported = shardwright.export(plan, "dtensor")
-    assert exported.strategies.get("qkv") == (placement and {"mesh": [2], "placements": [placement]})
-    assert lost(exported, "Left out, as it is cut in the view") == (set() if placement else {"qkv"})
+def test_a_parameter_held_in_another_view_is_exported_only_if_its_tiles_are_slices():
+    ops = [("view", "reshape", ["qkv"], {"shape": [3, 4, 6]}), ("y", "mul", ["view", "x"])]
+    graph, outcomes = graph_of({"x": [3, 4, 6]}, {"qkv": [12, 6]}, ops), set()
 
+    def elements(layout, shape):
+        whole = np.arange(72).reshape(shape)
+        return [whole[tuple(slice(*span) for span in layout.box(shape, rank))].ravel().tolist() for rank in range(2)]
 
-def held_as(plan, weight, op):
-    """A small weight is as cheap whole, so the search may not cut it."""
-    tensors = {**plan.tensors, weight: replace(plan.tensors[weight], layout=plan.ops[op].inputs[0])}
-    return plan.model_copy(update={"tensors": tensors})
+    for seed in range(12):
+        plan = random_plan(graph, (2,), seed, mode="infer")
+        held, exported = plan.tensors["qkv"], shardwright.export(plan, "hlo")
+        if pin := exported.strategies.get("qkv"):
+            stored = plan.program.layouts[held.layout.layout]
+            assert elements(parse_layout("qkv", pin, (12, 6), 2), (12, 6)) == elements(stored, held.shape)
+        else:
+            assert "qkv" in lost(exported, "Left out")
+        outcomes.add((held.layout.cuts, pin is not None))
+    assert {((1, 2, 1), False), ((1, 1, 2), True)} <= outcomes
 
 
 def test_an_unknown_target_is_refused():

@@ -61,6 +61,7 @@ def test_another_device_type_has_its_own_memory_and_keeps_the_network():
     [
         ({"batches": [8]}, "shapes are fixed"),
         ({"devices": [12]}, "do not fill nodes of 8"),
+        ({"devices": [8], "cluster": "h200"}, "how many devices a node has"),
         ({"devices": [0]}, "greater than or equal to 1"),
         ({"device_types": ["h900"]}, "h900"),
         ({"devices": [4], "mesh": [8]}, "On h200:1x4"),
@@ -69,4 +70,4 @@ def test_another_device_type_has_its_own_memory_and_keeps_the_network():
 )
 def test_bad_sweeps_are_refused_before_any_search(varied, words):
     with pytest.raises(shardwright.InvalidInputError, match=words):
-        shardwright.sweep(graph=mlp(), cluster="h200:1x8", **varied)
+        shardwright.sweep({"graph": mlp(), "cluster": "h200:1x8"}, **varied)
