@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from planner.frontends.onnx import load_onnx as load_onnx
     from planner.frontends.onnx import load_onnx_weights as load_onnx_weights
     from planner.frontends.pytorch import capture as capture
+    from planner.frontends.user_rules import register_rule as register_rule
     from planner.graph.schema import Graph as Graph
     from planner.loading import load_plan as load_plan
     from planner.plan import Plan as Plan
@@ -72,6 +73,7 @@ _HOMES = {
     "plan": ("shardwright.local", None),
     "report": ("planner.reports.pages.documents", None),
     "reprice": ("planner.reports.repricing", None),
+    "register_rule": ("planner.frontends.user_rules", None),
     "simulate": ("spmd_runtime.simulation", "torch"),
     "sweep": ("shardwright.sweeping", None),
     "verify": ("spmd_runtime.verification", "torch"),

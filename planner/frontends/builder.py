@@ -70,7 +70,10 @@ class Value:
 
 
 Rewrite = Callable[["Builder", Value], Value | None]
-"""Gets an op whose inputs are already rewritten, and returns an equal value or None."""
+"""Gets an op whose inputs are already rewritten, and returns an equal value or None.
+
+A value of another type is ignored, which spares each rewrite the rules of dtype promotion.
+"""
 
 
 class Builder:
@@ -97,8 +100,7 @@ class Builder:
         if self._rewrites is None:
             return value
         for rewrite in (*self._rewrites.get(op, ()), *self._rewrites.get("*", ())):
-            if replacement := rewrite(self, value):
-                assert replacement.type == value.type, f"{rewrite.__name__} turned {value} into {replacement}"
+            if (replacement := rewrite(self, value)) and replacement.type == value.type:
                 value = replacement
                 break
         if not rule.random:

@@ -30,7 +30,9 @@ def finish(
 
     names = {value: value.source.name for value in sources if value.source}
     for position, output in enumerate(outputs):
-        if results[position] in names and names[results[position]] != output:
+        # An output must not take the name of a module's op, which pins may refer to.
+        in_module = results[position].scope and output != "loss"
+        if in_module or names.get(results[position], output) != output:
             results[position] = Builder().op("identity", results[position])
         if results[position] not in names:
             names[results[position]] = f"{output}.output" if output in names.values() else output

@@ -66,7 +66,7 @@ def aten_name(name: str) -> str:
 @rule("custom")
 def custom(
     *operands: TensorType,
-    name: Annotated[str, Field(pattern=r"^\w{1,100}::\w{1,100}\.\w{1,100}$")],
+    name: Annotated[str, Field(max_length=300, pattern=r"^\w+::\w+\.\w+$")],
     notation: Annotated[str, Field(max_length=10_000)],
     dtype: DType,
     args: tuple[JsonValue, ...] = (),
@@ -101,7 +101,7 @@ def custom(
 @rule("aten")
 def aten(
     *operands: TensorType,
-    name: Annotated[str, Field(pattern=r"^aten::\w{1,100}\.\w{1,100}$")],
+    name: Annotated[str, Field(max_length=300, pattern=r"^aten::\w+\.\w+$")],
     notation: Annotated[str, Field(max_length=10_000)],
     dtype: DType,
     args: tuple[JsonValue, ...] = (),

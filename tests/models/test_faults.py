@@ -79,7 +79,7 @@ def test_8_query_heads_and_2_key_heads_on_4_devices():
 def test_batch_norm_uses_the_global_batch():
     model = nn.Sequential(nn.BatchNorm1d(1, momentum=1.0, affine=False))
     x = torch.tensor([[0.0], [2], [10], [12]])
-    found = run(model, [x], {"output": [[2, 1]]})
+    found = run(model, [x], {"0": [[2, 1]]})
     torch.testing.assert_close(found["output"], (x - 6) / math.sqrt(26))
     updates = [float(found[f"update.0.{name}"]) for name in ("running_mean", "running_var", "num_batches_tracked")]
     assert updates == pytest.approx([6, 26 * 4 / 3, 1])

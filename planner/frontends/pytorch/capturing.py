@@ -1,5 +1,6 @@
 """Runs a module once on tensors without elements, and turns what it did into a graph."""
 
+import random
 import sysconfig
 import threading
 import traceback
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from planner.errors import CaptureError
@@ -20,6 +22,7 @@ from planner.frontends.pytorch.traced import Traced, type_of
 from planner.frontends.pytorch.tracer import Tracer
 from planner.graph.schema import Buffer, Graph, Input, Parameter
 
+RANDOM_RETRIES = 8
 ONE_AT_A_TIME = threading.RLock()
 """Capture changes settings that hold for the whole process."""
 
@@ -40,7 +43,24 @@ def capture(
     """
     if not isinstance(model, torch.nn.Module):
         raise CaptureError(f"capture needs a torch.nn.Module, not {type(model).__name__}.")
-    invocation = Invocation(model, args, kwargs or {}, loss)
+
+    def run() -> Graph:
+        return _capture_once(model, Invocation(model, args, kwargs or {}, loss), outputs)
+
+    before, graph = _host_random_state(), run()
+    if _host_random_state() != before and any(run() != graph for _ in range(RANDOM_RETRIES)):
+        raise CaptureError(
+            f"{graph.name} depends on Python's or NumPy's random numbers, and a plan would repeat one draw for ever. "
+            "Draw with torch, pass the draw as an input, or turn it off."
+        )
+    return graph
+
+
+def _host_random_state() -> object:
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
+
+
+def _capture_once(model: torch.nn.Module, invocation: Invocation, outputs: Sequence[str]) -> Graph:
     devices = (tensor.device for tensor in model.parameters() if not tensor.is_meta)
     tracer = Tracer(next(devices, torch.device("cpu")))
     sources: list[Value] = []

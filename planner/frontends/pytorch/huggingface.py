@@ -10,6 +10,7 @@ from unittest.mock import patch
 import huggingface_hub.constants
 import torch
 import transformers
+from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
@@ -67,9 +68,7 @@ def _sealed() -> Iterator[None]:
     """Nothing that a config names is read or fetched, and no hub kernel is loaded."""
 
     def refuse(source: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InvalidInputError(
-            f"The config refers to {source!r:.100}, which is not read. Spell that config out in place."
-        )
+        raise InvalidInputError(f"The model refers to {source!r:.100}, which is not read. Spell it out in the config.")
 
     built = itertools.count()
 
@@ -81,6 +80,10 @@ def _sealed() -> Iterator[None]:
         stack.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
         stack.enter_context(patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
         stack.enter_context(patch.object(transformers.PreTrainedConfig, "get_config_dict", staticmethod(refuse)))
+        if transformers.utils.is_kernels_available():
+            # Merely importing some models loads a kernel from the hub's cache.
+            stack.enter_context(patch.object(hub_kernels, "get_kernel_hub", refuse))
+            stack.enter_context(patch("kernels.get_kernel", refuse))
         stack.enter_context(torch.nn.modules.module.register_module_module_registration_hook(count))
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity_error()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, get_args
 import torch
 
 from planner.errors import CaptureError
-from planner.frontends.builder import Builder, Value
+from planner.frontends.builder import Builder, Value, ancestry
 from planner.frontends.constants import array_of
 from planner.frontends.rewrites.views import inverse
 from planner.tensors import DType, TensorType
@@ -80,7 +80,8 @@ def _written_back(builder: Builder, view: Value, new: Value) -> Value:
     places = builder.like(view, numbers, *view.inputs[1:], **({"dtype": "int64"} if view.op == "aten" else {}))
     written = builder.op(
         "aten", *(builder.reshape(x, (x.size,)) for x in (old, places, new)), name="aten::scatter.src",
-        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}], notation="_, _, _ -> _", sizes=[old.size], dtype=old.dtype,
+        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}], notation="_, _, _ -> _", sizes=[old.size],
+        dtype=old.dtype,
     )  # fmt: skip
     return builder.reshape(written, old.shape)
 
@@ -154,6 +155,11 @@ class Traced(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         if (array := array_of(self.contents.read())) is None:
+            if not any(value.source for value in ancestry([self.contents.read()])):
+                raise CaptureError(
+                    "Python code reads a tensor that is random, or too large to work out, and a graph has no branches. "
+                    "If the model skips layers at random, set that rate (`layerdrop`) to 0."
+                )
             raise CaptureError(
                 "Python code reads the elements of a tensor that depends on the data, and a graph has no branches. "
                 "Use tensor ops such as torch.where, or skip the code under torch.compiler.is_exporting()."

@@ -25,7 +25,7 @@ from planner.rules.opaque import FOURIER
 from planner.rules.sources import MAX_CONSTANT_ELEMENTS
 from planner.tensors import TensorType
 
-MAX_CALLS = 1_000_000
+MAX_CALLS = 400_000
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "generator")
 _CHECKS = ("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range_for_size", "_print")
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique_consecutive", "_unique2", "unique_dim", "bincount", "argwhere")
@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._calls += 1
         if self._calls > MAX_CALLS:
-            raise CaptureError(f"it runs more than {MAX_CALLS:,} ops, which is the limit.")
+            raise CaptureError(f"it runs more than {MAX_CALLS:,} ops, which is the limit. Shorten its Python loops.")
         if isinstance(func, HigherOrderOperator):
             if func.name() != "cond":
                 raise CaptureError(f"{func.name()} takes a function, which a graph cannot hold. Use ordinary ops.")

@@ -40,13 +40,15 @@ def from_softmax(builder: Builder, value: Value) -> Value | None:
         elif scores.op == "add" and len(scores.inputs) == 2:
             scores, bias = scores.inputs if _is_scores(scores.input, weights) else reversed(scores.inputs)
             biases.append(builder.binary("mul", bias, scale))
-        elif (hidden := hiding(scores)) and not visible and scale == 1 and all(map(is_moderate, biases)):
+        elif (hidden := hiding(scores)) and not visible and scale == 1:
             visible, scores, negated, fill = hidden
             visible = builder.op("logical_not", visible) if negated else visible
         else:
             return None
         if not _is_scores(scores, weights):
             return None
+    if fill > -math.inf and not all(map(is_moderate, biases)):
+        return None
     query, key = scores.inputs
     if scores.shape != weights.shape or query.rank != key.rank or query.rank != values.rank or scale <= 0:
         return None

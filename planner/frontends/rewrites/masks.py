@@ -41,6 +41,8 @@ def _affine(value: Value, depth: int = 8) -> _Affine | None:
         return None
     if (number := uniform(value)) is not None:
         return _Affine(int(number), 0, 0)
+    if value.size == 1 and (array := array_of(value)) is not None:
+        return _Affine(int(array.item()), 0, 0)
     line = beneath(value, "reshape")
     if value.size in value.shape[-2:]:
         found = (0, line["start"], line["step"]) if line.op == "arange" else progression(array_of(value))

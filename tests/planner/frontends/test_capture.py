@@ -1,8 +1,10 @@
 """Names, state, gradient control and refusals."""
 
 import copy
+import random
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -310,6 +312,9 @@ STRAY = torch.ones(4, requires_grad=True)
         (lambda x: x.register_hook(torch.neg), "gradient hook"),
         (lambda x: x * STRAY, "no input, parameter or buffer"),
         (lambda x: torch.linalg.eig(x[:, :3])[0].real, "aten::linalg_eig has no rule"),
+        (lambda x: x * random.random(), "Python's or NumPy's random numbers"),
+        (lambda x: x + torch.from_numpy(np.random.rand(4)), "Python's or NumPy's random numbers"),
+        (lambda x: x if torch.rand([]) < 0.5 else -x, "layerdrop"),
         (lambda x: x @ x, "RuntimeError"),
         (lambda x: None, "returns no tensor"),
     ],

@@ -131,6 +131,14 @@ def test_no_config_is_read_while_a_model_is_built(tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path).hidden_size == 24
 
 
+def test_no_hub_kernel_is_loaded_while_a_model_is_built():
+    kernels = pytest.importorskip("kernels")
+    with huggingface._sealed():
+        for load in (kernels.get_kernel, transformers.integrations.hub_kernels.get_kernel):
+            with pytest.raises(InvalidInputError, match="is not read"):
+                load("owner/kernel")
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -52,6 +52,13 @@ def test_a_long_causal_mask_is_recognised_without_being_built():
     assert [(op.op, op.attrs) for op in graph.ops] == [("attention", {"causal": True, "window": 4096})]
 
 
+def test_one_query_after_a_cache_is_not_causal_from_the_start():
+    def function(q):
+        return F.scaled_dot_product_attention(q[:, :, :1], q, q, torch.arange(5) <= torch.arange(1)[:, None] + 2)
+
+    check(function, *floats(HEADS))
+
+
 def test_a_mask_that_hides_the_diagonal_stays_a_mask():
     graph = check(lambda q: F.scaled_dot_product_attention(q, q, q, distance() > 0), *floats(HEADS))
     assert "causal" not in only(graph, "attention").attrs

@@ -25,8 +25,8 @@ def embedding(
 
 @translates("embedding_bag")
 def embedding_bag(
-    call: Call, table: Value, indices: Value, offsets: Value, by_count: bool = False, mode: int = 0, sparse: bool = False,
-    weights: Value | None = None, has_end: bool = False, padding: int | None = None,
+    call: Call, table: Value, indices: Value, offsets: Value, by_count: bool = False, mode: int = 0,
+    sparse: bool = False, weights: Value | None = None, has_end: bool = False, padding: int | None = None,
 ) -> list[Value] | None:  # fmt: skip
     """Bags of one size are an embedding and a reduction. PyTorch's other three results only serve its backward."""
     builder, bags = call.builder, call.shape[0]
