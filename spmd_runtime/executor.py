@@ -164,9 +164,10 @@ class Executor:
     def _prepare(self, backward: bool) -> tuple[dict[int, PipelineRank], list[Action]]:
         program = self.program if backward else _forward_only(self.program)
         lives, count = lifetimes(program), program.pipeline_ranks
+        compiled = self.plan.fusion_groups if self.plan.training.compile else ()
         local = {
             number: PipelineRank(
-                Resolver(program, number, self.communicator, self._options, self._clock), number, lives
+                Resolver(program, number, self.communicator, self._options, self._clock), number, lives, compiled
             )
             for number in sorted({rank // program.devices for rank in self.ranks})
         }

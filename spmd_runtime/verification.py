@@ -96,8 +96,10 @@ def verify(
     sources = plan.graph.sources
     lacking = [each.name for each in sources if tensors.keys().isdisjoint((each.name, *getattr(each, "aliases", ())))]
     tensors = {**generate_tensors(plan.graph, seed, lacking), **tensors}
-    found = run_all_ranks(plan, tensors, device, seed=seed)
-    expected = evaluate(plan.graph, tensors, plan.mode == "train", seed=seed, device=device)
+    # By default a GPU runs float32 convolutions with 10 bits of precision, and rounds each split differently.
+    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+        found = run_all_ranks(plan, tensors, device, seed=seed)
+        expected = evaluate(plan.graph, tensors, plan.mode == "train", seed=seed, device=device)
     return Verification(
         compare(plan, found.tensors, expected, found.disagreements), plan.program.world_size, str(device)
     )

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spmd_runtime.communication.allocator import keep_freed_memory
 from spmd_runtime.communication.communicator import Channel, Collective, Communicator, Group, Wait
 from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message, ReduceScatter
 
@@ -34,6 +35,8 @@ class Distributed(Communicator):
 
     def connect(self, groups: Iterable[Group], channels: Iterable[Channel], device: torch.device) -> None:
         self._nccl = device.type == "cuda" and "nccl" in dist.get_backend_config()
+        if device.type == "cpu":
+            keep_freed_memory()
         for group in groups:
             if 1 < len(group) < self.world_size and (group, None, 0) not in self._groups:
                 self._groups[group, None, 0] = dist.new_group(list(group))

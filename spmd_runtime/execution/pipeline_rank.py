@@ -12,6 +12,7 @@ from planner.errors import InvalidInputError
 from planner.lifetimes import Lifetimes
 from planner.program import Port, writes
 from planner.schedule import Action
+from spmd_runtime.execution.compiling import Compiler
 from spmd_runtime.execution.listing import Instruction, listing
 from spmd_runtime.execution.steps import Resolver
 
@@ -36,7 +37,10 @@ class Results:
 
 
 class PipelineRank:
-    def __init__(self, resolver: Resolver, number: int, lifetimes: Sequence[Lifetimes]) -> None:
+    def __init__(
+        self, resolver: Resolver, number: int, lifetimes: Sequence[Lifetimes], compiled: Sequence[Sequence[str]]
+    ) -> None:
+        self._compiler = Compiler(resolver, compiled)
         self.resolver, self.program, self._lifetimes = resolver, resolver.program, lifetimes
         self._stages = set(range(number, len(self.program.stages), self.program.pipeline_ranks))
         self._listings = cache(self._listing)
@@ -53,7 +57,7 @@ class PipelineRank:
         return [port for port in dict.fromkeys(ports) if stages.intersection(port.stages)]
 
     def _listing(self, stage: int, backward: bool, first: bool, last: bool) -> list[Instruction]:
-        return listing(self.resolver, stage, self._lifetimes[stage], backward, first, last)
+        return listing(self.resolver, self._compiler, stage, self._lifetimes[stage], backward, first, last)
 
     def _carried_values(self, stage: int) -> list[int]:
         forward, lifetimes = self.program.stages[stage].forward, self._lifetimes[stage]

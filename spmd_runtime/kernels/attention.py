@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from planner.rules import OUTPUT
@@ -20,6 +19,7 @@ from spmd_runtime.kernels.recording import Recording
 from spmd_runtime.kernels.registry import Gradients, Passes, Saved, kernel
 from spmd_runtime.kernels.site import Site, widened
 from spmd_runtime.kernels.views import reframe
+from spmd_runtime.tiles import Spans
 
 MASKED_BLOCK_ROWS = 2048
 NO_DRAWS = Draws(0, 0, "", dropout=False)
@@ -96,66 +96,85 @@ class Attention:
         dense = [x if x.stride(-1) == 1 else x.contiguous() for x in (query[:, :, block.rows], *shared)]
         return [*dense, self._bias(block, mask)] if block.masked else dense
 
-    def _attend(
+    def _score_spans(self, block: Block) -> Spans:
+        return (*self.site.spans[OUTPUT][:2], (block.queries,), (block.keys,))
+
+    def _is_fused(self, draws: Draws) -> bool:
+        return self.fused and not (self.dropout and draws.dropout and draws.exact)
+
+    def _fused(
         self, draws: Draws, block: Block, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        dropout = self.dropout if draws.dropout else 0.0
-        if not self.fused or (dropout and draws.exact):
-            return self.unfused(draws, block, query, key, value, bias)
-        is_causal = self.causal and bias is None
+        dropout, is_causal = self.dropout if draws.dropout else 0.0, self.causal and bias is None
         if is_causal and block.queries[0] > 0:
+            # It imports the whole compiler stack, which would slow every rank's start.
+            from torch.nn.attention.bias import causal_lower_right
+
             bias, is_causal = causal_lower_right(query.shape[2], key.shape[2]), False
         with draws.as_default(self._score_spans(block), query.device) if dropout else nullcontext():
             return scaled_dot_product_attention(
                 query, key, value, bias, dropout, is_causal, scale=self.scale, enable_gqa=key.shape[1] != query.shape[1]
             )
 
-    def _score_spans(self, block: Block) -> Any:
-        return (*self.site.spans[OUTPUT][:2], (block.queries,), (block.keys,))
+    def _probabilities(self, block: Block, query: Tensor, key: Tensor, _: Tensor, bias: Tensor | None = None) -> Tensor:
+        scores = (query * self.scale) @ _for_each_head(key, query).mT
+        if bias is None:
+            return (scores.masked_fill_(~self._visible(block), -math.inf) if self.causal else scores).softmax(-1)
+        # As in PyTorch, a query that sees no key gives zeros.
+        blind = bias.detach().isneginf().all(-1, keepdim=True)
+        scores = scores.add_(bias.masked_fill(blind, 0)).softmax(-1)
+        return scores.masked_fill(blind, 0)
 
-    def unfused(
-        self, draws: Draws, block: Block, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        if key.shape[1] != query.shape[1]:
-            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-        scores = (query * self.scale) @ key.mT
-        if bias is not None:
-            # As in PyTorch, a query that sees no key gives zeros.
-            blind = bias.detach().isneginf().all(-1, keepdim=True)
-            scores = scores.add_(bias.masked_fill(blind, 0))
-        elif self.causal:
-            scores = scores.masked_fill_(~self._visible(block), -math.inf)
+    def _dropped(self, draws: Draws, block: Block, scores: Tensor) -> Tensor:
         shape = tuple(self.site.rule.sizes[factor] for factor in "bhqk")
-        result = draws.drop(scores.softmax(-1), self.dropout, shape, self._score_spans(block)) @ value
-        return result if bias is None else result.masked_fill(blind, 0)
+        return draws.drop(scores, self.dropout, shape, self._score_spans(block))
 
-    def _wanted(self, block: Block) -> tuple[bool, ...]:
-        return (*self.site.wanted, False)[: 3 + block.masked]
+    def _unfused_gradients(
+        self, draws: Draws, block: Block, upstream: Tensor, operands: list[Tensor], probabilities: Tensor
+    ) -> Gradients:
+        query, key, value, *bias = operands
+
+        def by_key_head(gradient: Tensor) -> Tensor:
+            return gradient.unflatten(1, (key.shape[1], -1)).sum(2)
+
+        of_value = by_key_head(self._dropped(draws, block, probabilities).mT @ upstream)
+        slope = self._dropped(draws, block, upstream @ _for_each_head(value, query).mT)
+        slope = torch.ops.aten._softmax_backward_data.default(slope, probabilities, -1, self.dtype)
+        of_query, of_key = slope @ _for_each_head(key, query), by_key_head(slope.mT @ query)
+        of_bias = slope.sum_to_size(bias[0].shape) if any(self.site.wanted[3:]) else None
+        return of_query.mul_(self.scale), of_key.mul_(self.scale), of_value, of_bias
 
     def forward(
         self, draws: Draws, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
-    ) -> tuple[Tensor, list[Recording]]:
+    ) -> tuple[Tensor, list[Any]]:
         """Where PyTorch has no fused kernel, the backward computes the scores again, unless the plan keeps them."""
-        records = any(self.site.wanted) and (self.fused or not self.site.options.fused_attention)
-        results, recordings = [], []
+        results, tapes = [], list[Any]()
         for block in self.blocks:
-            attend, operands = partial(self._attend, draws, block), self._operands(block, query, key, value, mask)
-            if records:
-                recordings.append(Recording(attend, operands, self._wanted(block)))
-            results.append(recordings[-1].take_result() if records else attend(*operands))
-        return results[0] if len(results) == 1 else torch.cat(results, 2), recordings
-
-    def backward(self, draws: Draws, upstream: Tensor, saved: Saved, recordings: list[Recording]) -> Gradients:
-        totals: list[Tensor | None] = [None] * len(self.site.wanted)
-        for number, block in enumerate(self.blocks):
-            operands = self._operands(block, saved[0], saved[1], saved[2], saved[3] if self.has_mask else None)
-            if recordings:
-                recording, result = recordings[number], saved[OUTPUT][:, :, block.rows]
+            operands = self._operands(block, query, key, value, mask)
+            if not self._is_fused(draws):
+                probabilities = self._probabilities(block, *operands)
+                results.append(self._dropped(draws, block, probabilities) @ _for_each_head(operands[2], query))
+                tapes.append(None if self.site.options.fused_attention else probabilities)
+            elif any(self.site.wanted):
+                wanted = (*self.site.wanted, False)[: len(operands)]
+                tapes.append(Recording(partial(self._fused, draws, block), operands, wanted))
+                results.append(tapes[-1].take_result())
             else:
-                recording = Recording(partial(self._attend, draws, block), operands, self._wanted(block))
-                result = recording.take_result()
-            for position, gradient in enumerate(recording.gradients(upstream[:, :, block.rows], [*operands, result])):
-                if gradient is not None:
+                results.append(self._fused(draws, block, *operands))
+        return results[0] if len(results) == 1 else torch.cat(results, 2), tapes
+
+    def backward(self, draws: Draws, upstream: Tensor, saved: Saved, tapes: list[Any]) -> Gradients:
+        totals: list[Tensor | None] = [None] * len(self.site.wanted)
+        gradients: Gradients
+        for block, tape in zip(self.blocks, tapes, strict=True):
+            operands = self._operands(block, saved[0], saved[1], saved[2], saved[3] if self.has_mask else None)
+            if isinstance(tape, Recording):
+                gradients = tape.gradients(upstream[:, :, block.rows], [*operands, saved[OUTPUT][:, :, block.rows]])
+            else:
+                probabilities = self._probabilities(block, *operands) if tape is None else tape
+                gradients = self._unfused_gradients(draws, block, upstream[:, :, block.rows], operands, probabilities)
+            for position, (gradient, wanted) in enumerate(zip(gradients, self.site.wanted, strict=False)):
+                if wanted and gradient is not None:
                     totals[position] = self._add(totals[position], position, block, gradient)
         return totals
 
@@ -179,11 +198,16 @@ class Attention:
     def reference(self, draws: Draws, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         block = Block(slice(None), (0, query.shape[2]), (0, self.key_count), self.has_mask or self.window is not None)
         bias = self._bias(block, mask) if block.masked else None
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
         if self.dropout and draws.dropout:
-            return self.unfused(draws, block, query, key, value, bias)
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+            return self._dropped(draws, block, self._probabilities(block, query, key, value, bias)) @ value
         is_causal = self.causal and bias is None
         return scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, scale=self.scale)
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(repeats, 1) if repeats > 1 else shared
 
 
 @kernel("attention")

@@ -16,7 +16,7 @@ from spmd_runtime.kernels.registry import Gradients, Passes, Saved, kernel
 from spmd_runtime.kernels.site import Site, widened
 from spmd_runtime.messages import AllReduce, Talk
 
-CPU_BLOCK_ELEMENTS = 1 << 17
+CPU_BLOCK_ELEMENTS = 1 << 16
 """Small enough to stay in a core's cache."""
 GPU_BLOCK_ELEMENTS = 1 << 23
 """Large enough to hide the launches."""
@@ -84,6 +84,7 @@ def cross_entropy(
             elif floor:
                 weighted[block] = floor * shifted.sum(-1, keepdim=True)
             powers[block] = shifted.exp_().sum(-1, keepdim=True)
+            del shifted
         if picks:
             local, missing = localise(index, span, classes)
             picked = logits.gather(-1, local) - top
@@ -114,14 +115,15 @@ def cross_entropy(
             if of_labels is not None:
                 of_labels.movedim(axis, -1)[block] = (powers[block].log() - shifted) * (confidence * scale[block])
             if of_logits is not None:
-                slope = shifted.exp_().mul_(per_power[block])
+                shifted.exp_().mul_(per_power[block])
                 if soft:
-                    slope.addcmul_(targets(labels, block), scale[block], value=-1)
+                    shifted.addcmul_(targets(labels, block), scale[block], value=-1)
                 elif floor:
-                    slope.sub_(scale[block], alpha=floor)
+                    shifted.sub_(scale[block], alpha=floor)
                 if picks:
-                    slope.scatter_add_(-1, local[block], at_label[block])
-                of_logits.movedim(axis, -1)[block] = slope
+                    shifted.scatter_add_(-1, local[block], at_label[block])
+                of_logits.movedim(axis, -1)[block] = shifted
+            del shifted
         return (of_logits, of_labels, None)[: len(site.wanted)]
 
     def reference(logits: Tensor, labels: Tensor, divisor: Tensor | None = None) -> Tensor:

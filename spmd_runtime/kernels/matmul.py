@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from spmd_runtime.kernels.registry import Gradients, Passes, Saved, kernel
+from planner.rules import OUTPUT
+from spmd_runtime.kernels.registry import Gradients, Pass, Passes, Saved, kernel
 from spmd_runtime.kernels.site import Site
 
 
@@ -44,7 +45,38 @@ def matmul(site: Site, *, transpose_a: bool, transpose_b: bool) -> Passes:
             of_b = site.fit(1, upstream.mT @ a if transpose_b or len(b_shape) == 1 else a.mT @ upstream)
         return of_a, of_b
 
-    if len(b_shape) == 2 and not transpose_a:
+    if is_by_weight(site):
         rows = math.prod(a_shape[:-1])
         return Passes(by_weight, backward_by_weight, forward, fresh=True)
     return Passes(forward, backward, fresh=True)
+
+
+def is_by_weight(site: Site) -> bool:
+    """Whether the kernel multiplies rows by one matrix."""
+    rule = site.rule
+    return rule.op == "matmul" and rule.operands[1].rank == 2 and not rule.attrs["transpose_a"] and not site.is_idle
+
+
+def with_bias(site: Site) -> Pass:
+    """The forward of a product by a weight, which also adds a vector to each row."""
+    transposed, (*rows, inner) = site.rule.attrs["transpose_b"], site.shape(0)
+    flat, shape = (math.prod(rows), inner), site.shape(OUTPUT)
+    return lambda a, b, bias: torch.addmm(bias, a.reshape(flat), b.t() if transposed else b).view(shape)
+
+
+def accumulating(site: Site, dtype: torch.dtype) -> Pass | None:
+    """Adds the weight's gradient to a total of the given dtype within the product, if PyTorch has a kernel for it."""
+    widens = dtype != site.dtype(1)
+    if widens and (site.device.type != "cuda" or dtype != torch.float32):
+        return None
+    transposed, rows = site.rule.attrs["transpose_b"], math.prod(site.shape(0)[:-1])
+
+    def add(total: Tensor, upstream: Tensor, a: Tensor) -> None:
+        upstream, a = upstream.reshape(rows, upstream.shape[-1]), a.reshape(rows, a.shape[-1])
+        left, right = (upstream.t(), a) if transposed else (a.t(), upstream)
+        if widens:
+            torch.addmm(total, left, right, out_dtype=dtype, out=total)
+        else:
+            total.addmm_(left, right)
+
+    return add

@@ -125,7 +125,7 @@ def check_plan(communicator, device, plan):
 
 def on_real_rank(plans, moves, progress):
     """For `run_on_local_ranks`."""
-    device = local_device()
+    device, torch.backends.cudnn.allow_tf32 = local_device(), False
     kinds = check_moves(Distributed(), device, moves)
     for plan in plans:
         check_plan(Distributed(), device, plan)

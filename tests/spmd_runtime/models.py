@@ -85,3 +85,8 @@ def plans_on_four_ranks(seeds=range(2)):
     yield random_plan(language_model(dtype="bfloat16"), (2, 2), 0, micro_batches=2)
     yield shardwright.plan({"graph": expert_model(), "cluster": cluster_of(4), "recipe": {"dp": 4, "ep": 2}})
     yield random_plan(language, (2,), 0, pipeline_ranks=2, micro_batches=2, mode="infer")
+
+
+def one_device_plan(graph, training=None, **recipe):
+    recipe = {"recompute": "none", "micro_batch": graph["inputs"][0]["shape"][0], **recipe}
+    return shardwright.plan({"graph": graph, "cluster": cluster_of(1), "recipe": recipe, "training": training})
