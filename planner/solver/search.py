@@ -13,6 +13,7 @@ from planner.solver.reductions import reduce
 from planner.solver.rounds import improve
 
 MOST_NODES_TO_NARROW = 600
+MOST_PRICES_TO_NARROW = 64
 TABLES = (1, 100_000, 400_000)
 PRICE_STEPS = 60
 BRANCHES = 40
@@ -41,7 +42,9 @@ def _search(progress: Progress, budget: Budget) -> None:
     if model.memory.room.min(initial=0) < 0:
         progress.raise_bound(np.inf)
         return
-    if len(model.sizes) <= MOST_NODES_TO_NARROW:
+    # With few prices to find, elimination is far quicker than messages on large sparse models too.
+    is_sparse = len(model.memory.room) <= MOST_PRICES_TO_NARROW and len(model.first) <= 1.25 * len(model.sizes)
+    if len(model.sizes) <= MOST_NODES_TO_NARROW or is_sparse:
         prices = np.zeros(len(model.memory.room))
         if len(prices):
             prices[model.memory.room.argmin()] = budget.memory_price

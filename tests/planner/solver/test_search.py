@@ -14,6 +14,7 @@ def either_search(request, monkeypatch):
     """Sends small problems, whose answers are known, through the search for large ones too."""
     if request.param == "rounds":
         monkeypatch.setattr(search, "MOST_NODES_TO_NARROW", 0)
+        monkeypatch.setattr(search, "MOST_PRICES_TO_NARROW", -1)
 
 
 def test_equals_brute_force(either_search):
@@ -54,9 +55,9 @@ def test_equals_the_plain_ilp(times, either_search):
     assert solution.cost == pytest.approx(solve_plain_ilp(problem, 60).cost, rel=1e-6)
 
 
-@pytest.mark.parametrize("times", [1, 16])
-def test_large_problem_is_within_its_gap_and_repeatable(times):
-    problem = chain(seed=0, nodes=1000, times=times)
+@pytest.mark.parametrize(("times", "skips"), [(1, 0.1), (1, 0.4), (16, 0.4)])
+def test_large_problem_is_within_its_gap_and_repeatable(times, skips):
+    problem = chain(seed=0, nodes=1000, skips=skips, times=times)
     solution = solve(problem, Budget(gap=0.02))
     assert solution.status == "optimal"
     assert solution.memory_price > 0
@@ -89,8 +90,8 @@ def test_cutoff_ends_the_search_without_an_answer():
     assert solution.lower_bound >= 1e-3
 
 
-@pytest.mark.parametrize("nodes", [40, 700])
-def test_memory_that_only_edges_rule_out_is_proven_infeasible(nodes):
+@pytest.mark.parametrize("nodes", [40, 200])
+def test_memory_that_only_edges_rule_out_is_proven_infeasible(nodes, either_search):
     unequal = np.array([[np.inf, 0, 0], [0, 0, 0], [0, 0, 0]])
     edges = [Edge(node - 1, node, unequal) for node in range(1, nodes)]
     loads = [Load(node, np.array([1e9, 2e9, 3e9]), 0, 1) for node in range(nodes)]
