@@ -38,17 +38,21 @@ class Trial:
     def unfinished(self, kind: str | None = None) -> list[dict[str, Any]]:
         return [job for job in self.jobs.values() if not job["finished_at"] and kind in (None, job["kind"])]
 
+    def have_finished(self, kind: str | None = None) -> bool:
+        self.look(self.unfinished())
+        return not self.unfinished(kind)
+
     def submit(self, path: str, body: object) -> None:
         response = self.random.choice(self.replicas).http.post(path, json=body)
         if response.status_code != 202:
             raise RuntimeError(f"{path} was not accepted: {response.text[:500]}")
         self.jobs[response.json()["id"]] = response.json()
 
-    def keep_busy(self, runnable_plan_id: str) -> None:
+    def keep_busy(self, victim: str, runnable_plan_id: str) -> None:
         self.look(self.unfinished())
-        while len(self.unfinished("plan")) < 2 * len(self.replicas):
+        while victim != "worker" and len(self.unfinished("plan")) <= len(self.replicas):
             self.submit("/v1/plans?wait=0", mlp_request(512 + 8 * len(self.jobs), 12, "h100-sxm:2x8"))
-        if self.worker and len(self.unfinished("run")) < 2:
+        if self.worker and victim != "solver" and not self.unfinished("run"):
             self.submit(f"/v1/plans/{runnable_plan_id}/runs", {"steps": 2, "seed": len(self.jobs), "verify": False})
 
     def look(self, jobs: Sequence[dict[str, Any]]) -> None:
@@ -60,13 +64,16 @@ class Trial:
 
     def kill(self, victim: str, runnable_plan_id: str) -> None:
         def victim_has_work() -> bool:
-            self.keep_busy(runnable_plan_id)
+            self.keep_busy(victim, runnable_plan_id)
             kind = "run" if victim == "worker" else "plan"
             return any(job["state"] == "running" for job in self.unfinished(kind))
 
+        # Without pauses, a busy machine would finish nothing between kills, and none would hit a job's end.
+        if victim != "worker" and self.random.random() < 0.5:
+            wait_for(lambda: self.have_finished("plan"), 600)
         wait_for(victim_has_work, 600)
         time.sleep(self.random.uniform(0, 8 if victim == "worker" else 1))
-        self.keep_busy(runnable_plan_id)
+        self.keep_busy(victim, runnable_plan_id)
         replica = self.random.choice(self.replicas)
         if victim == "solver":
             with suppress(psutil.NoSuchProcess):
@@ -79,11 +86,7 @@ class Trial:
         wait_for(replica.is_ready)
 
     def check(self, runnable_plan_id: str) -> None:
-        def all_finished() -> bool:
-            self.look(self.unfinished())
-            return not self.unfinished()
-
-        wait_for(all_finished, 900)
+        wait_for(self.have_finished, 900)
         # A late write by a holder that was given up for dead would show now.
         time.sleep(_LEASE_S / 4)
         self.look(list(self.jobs.values()))
@@ -119,9 +122,11 @@ def run_trial(folder: Path, victims: Sequence[str], postgres_url: str | None = N
             worker = stack.enter_context(Command(folder, "worker", ["worker", "--url", replicas[0].url]))
         plan_id = replicas[0].http.post("/v1/plans?wait=100", json=mlp_request()).raise_for_status().json()["id"]
         trial = Trial(replicas, worker, random.Random(seed))
-        for victim in victims:
+        for number, victim in enumerate(victims, 1):
             trial.kill(victim, plan_id)
-            trial.look(list(trial.jobs.values()))
+            if number % 5 == 0:
+                trial.look(list(trial.jobs.values()))
+                print(f"{number} kills, {len(trial.jobs)} jobs", flush=True)
         trial.check(plan_id)
         return trial
 

@@ -34,11 +34,11 @@ def mlp_request(width: int = 32, layers: int = 2, cluster: str = "cpu:2", name: 
 
 
 def wait_for(condition: Callable[[], Value | None], timeout_s: float = 120) -> Value:
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - started) > timeout_s:
             raise TimeoutError(f"{condition} did not come true in {timeout_s} s")
-        time.sleep(0.05)
+        time.sleep(min(0.02 + waited_s / 10, 0.5))
     return value
 
 
