@@ -41,18 +41,24 @@ MODELS = {
 }
 BATCHES = {"fast": (2, 16), "slow": (2,)}
 _SLOW_LOOPBACK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 2gbit burst 1mb latency 100ms && exec "$@"'
+_SLOW_GB_PER_S = 0.125
+"""Both directions share the 2 Gbit/s."""
 _LOSS_TOLERANCE = 1e-3
 
 
-def measure_link(link: str, models: list[str], rounds: int, quick: bool, progress: Progress) -> list[dict[str, Any]]:
+def measure_link(link: str, arguments: argparse.Namespace, progress: Progress) -> list[dict[str, Any]]:
     """Runs on every rank."""
     effort = replace(EFFORTS[local_device().type], passes=1)
-    cluster = calibrate(effort=replace(effort, batch_s=0.002, batches=1) if quick else effort)
+    effort = replace(effort, batch_s=0.005) if arguments.quick else effort
+    cluster = {"device": arguments.preset, "devices_per_node": RANKS} if arguments.preset else calibrate(effort=effort)
+    if arguments.preset and link == "slow":
+        cluster["intra_node_gb_per_s"] = _SLOW_GB_PER_S
     rows = []
-    for name in models:
-        for batch in BATCHES[link][:1] if quick else BATCHES[link]:
+    for name in arguments.models:
+        for batch in BATCHES[link][:1] if arguments.quick else BATCHES[link]:
             progress(f"{name}, batch {batch}, {link} link", 0)
-            rows.append({"model": name, "batch": batch, "link": link} | _row(MODELS[name], batch, cluster, rounds))
+            row = _row(MODELS[name], batch, cluster, arguments.rounds)
+            rows.append({"model": name, "batch": batch, "link": link} | row)
     return rows
 
 
@@ -109,6 +115,7 @@ def _on_slow_link(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         result = Path(folder, "rows.json")
         again = [sys.executable, "-m", "benchmarks.training", "--slowed", "--json", str(result)]
         again += ["--rounds", str(arguments.rounds), "--models", *arguments.models, *["--quick"] * arguments.quick]
+        again += ["--preset", arguments.preset] if arguments.preset else []
         if subprocess.run(["unshare", "--map-root-user", "--net", "sh", "-c", _SLOW_LOOPBACK, "sh", *again]).returncode:
             print("The slow link was not measured.", file=sys.stderr)
             return []
@@ -127,8 +134,7 @@ def _on_this_link(link: str, arguments: argparse.Namespace) -> list[dict[str, An
             shown.add(description)
             print(description, file=sys.stderr)
 
-    work = partial(measure_link, link, arguments.models, arguments.rounds, arguments.quick)
-    return run_on_local_ranks(RANKS, work, show)
+    return run_on_local_ranks(RANKS, partial(measure_link, link, arguments), show)
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
@@ -154,6 +160,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(MODELS))
     parser.add_argument("--links", nargs="+", choices=list(BATCHES), default=list(BATCHES))
     parser.add_argument("--rounds", type=int, help="timed steps of each method (default 5, or 3 with --quick)")
+    parser.add_argument("--preset", help="plan for this device preset, and skip calibration")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--slowed", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -32,8 +32,8 @@ class Batches:
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Positional tensors fill the inputs in order. Containers are opened, and one dict may hold the whole batch."""
-        if len(args) == 1 and isinstance(args[0], Mapping) and not args[0].keys().isdisjoint(self._inputs):
-            args, kwargs = (), {**args[0], **kwargs}
+        if len(args) == 1 and isinstance(only := args[0], Mapping) and not only.keys().isdisjoint(self._inputs):
+            args, kwargs = (), {**only, **kwargs}
         found: dict[str, Tensor] = {}
         for name, item in kwargs.items():
             found |= _tensors_in(name, item)

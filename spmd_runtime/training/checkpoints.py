@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -83,8 +84,8 @@ def save(
         groups = [
             {key: value for key, value in group.items() if key not in _KERNEL_OPTIONS} for group in part.param_groups
         ]
-        state = {name: entry for entries in from_all(mine) for name, entry in entries.items()}
-        manifests.append({"kind": type(part).__name__, "groups": groups, "state": state})
+        everyones = {name: entry for entries in from_all(mine) for name, entry in entries.items()}
+        manifests.append({"kind": type(part).__name__, "groups": groups, "state": everyones})
     with failing_together(), _writing(folder):
         manifest = _as_plain_data({"format_version": FORMAT_VERSION, "parts": manifests, **notes})
         if rank == 0:
@@ -181,7 +182,7 @@ def _as_plain_data(manifest: dict[str, Any]) -> bytes:
     """Found out now, and not on the day that the checkpoint is needed."""
     buffer = io.BytesIO()
     try:
-        torch.save(manifest, buffer)
+        torch.save(_without_numpy(manifest), buffer)
         torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
@@ -190,6 +191,15 @@ def _as_plain_data(manifest: dict[str, Any]) -> bytes:
             f"Convert this: {culprit[1] if culprit else str(error)[:200]}"
         ) from None
     return buffer.getvalue()
+
+
+def _without_numpy(item: Any) -> Any:
+    """A schedule written with NumPy leaves its scalars in the learning rates."""
+    if type(item) is dict:
+        return {key: _without_numpy(value) for key, value in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_without_numpy, item))
+    return item.item() if isinstance(item, np.generic) else item
 
 
 def _finish(folder: Path, manifest: bytes, keep: int | None) -> Path:

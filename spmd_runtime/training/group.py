@@ -1,5 +1,6 @@
 """Joins the process group that a launcher describes, or adopts the one that exists."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from planner.errors import ShardwrightError
 from spmd_runtime.training.cores import own_cores
 
 Item = TypeVar("Item")
+logger = logging.getLogger(__name__)
 
 
 def is_launched() -> bool:
@@ -29,7 +31,7 @@ def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     # Some launchers show each rank only its own GPU, and there may be fewer GPUs than ranks.
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     return torch.device("cuda", index % torch.cuda.device_count())
 
 
@@ -47,10 +49,12 @@ def joined(init_method: str = "env://", device: torch.device | None = None) -> I
                 cleanup.enter_context(own_cores(local_rank, local_ranks))
             # NCCL refuses two ranks on one GPU.
             backend = "nccl" if device.type == "cuda" and local_ranks <= torch.cuda.device_count() else "gloo"
+            if backend == "gloo" and device.type == "cuda" and local_rank == 0:
+                logger.warning("%d ranks see fewer GPUs, so they share them and use gloo, which is slow.", local_ranks)
             if is_launched():
                 dist.init_process_group(backend, init_method, rank=int(os.environ["RANK"]), world_size=launched_ranks())
             else:
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
             cleanup.callback(_leave)
         yield device
 

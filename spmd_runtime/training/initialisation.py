@@ -1,5 +1,6 @@
 """Gives values to a meta model's tensors, one module at a time, so that no rank holds the whole model."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -48,12 +49,17 @@ def initial_value(model: nn.Module, name: str, seed: int, init: Initialiser | No
 
 
 def _reset(chain: list[nn.Module]) -> None:
-    """Initialises the last module as its constructor does, and then as an enclosing transformers model does."""
+    """Initialises the last module as its constructor does, and then by the nearest `_init_weights` around it."""
     for method in ("reset_parameters", "_reset_parameters"):
         if hasattr(chain[-1], method):
             getattr(chain[-1], method)()
-    if enclosing := [module for module in chain if hasattr(module, "_init_weights")]:
-        enclosing[-1]._init_weights(chain[-1])  # type: ignore[operator]
+    for module in reversed(chain):
+        if callable(hook := getattr(module, "_init_weights", None)):
+            if inspect.signature(hook).parameters:
+                hook(chain[-1])
+            elif module is chain[-1]:
+                hook()
+            return
 
 
 def _is_real(tensor: Tensor | None) -> bool:

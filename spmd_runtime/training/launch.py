@@ -30,7 +30,6 @@ from spmd_runtime.training.tensor_files import write_safetensors
 from spmd_runtime.training.trainer import StrPath, Trainer
 from spmd_runtime.training.watch import watch_for
 from spmd_runtime.training.weights import load_tiles
-from spmd_runtime.verification import check_room
 
 __all__ = ["RunReport", "local_capacity", "run_plan"]
 
@@ -98,10 +97,9 @@ def run_plan(
     for path in filter(None, paths[1:]):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise InvalidInputError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    # Both refuse bad input, seconds sooner than the ranks would.
     placements(plan)
     RunTensors(plan.graph, job.tensors_path, seed)
-    if verify:
-        check_room(plan, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     return run_on_local_ranks(plan.program.world_size, partial(_run_this_rank, job), progress, should_stop)
 
 

@@ -21,7 +21,8 @@ def named_groups(
     groups: Iterable[Any] | None, placed: Mapping[str, Placement], name_of: Callable[[Tensor], str | None]
 ) -> list[dict[str, Any]]:
     """Parameter groups with the graph's names under "params", the same on every rank."""
-    listed = ["*"] if groups is None else [groups] if isinstance(groups, str | Tensor | Mapping) else list(groups)
+    groups = "*" if groups is None else groups
+    listed: list[Any] = [groups] if isinstance(groups, str | Tensor | Mapping) else list(groups)
     if not listed or not isinstance(listed[0], Mapping):
         listed = [{"params": listed}]
     canonical = {alias: name for name, placement in placed.items() for alias in placement.names}

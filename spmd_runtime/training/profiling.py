@@ -27,7 +27,7 @@ def peak_memory_bytes(step: Callable[[], object], device: torch.device, trace_pa
         peak_bytes = torch.cuda.max_memory_allocated(device)
     else:
         # PyTorch keeps no count for the CPU, but its profiler reports each allocation and release.
-        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         peak_bytes = max(itertools.accumulate((event.nbytes() for event in events), initial=held_bytes))
     if trace_path:

@@ -1,5 +1,6 @@
 """One rank's part of a model, and the calls of a training loop. Every rank makes the same calls in the same order."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -29,8 +30,10 @@ from spmd_runtime.training.watch import watch_for
 from spmd_runtime.training.weights import model_tensors
 
 StrPath = str | os.PathLike[str]
-_ALWAYS_COMPARED, _COMPARED_EVERY = 2, 100
-"""The ranks compare their batches in the first calls of each kind, and now and then after that."""
+_COMPARED_EVERY = 100
+"""The ranks compare their batches in the first call of each kind, and then this rarely."""
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -66,15 +69,17 @@ class Trainer:
         self._description = describe(placed, model)
         self._batches, self._calls = Batches(plan, device), dict[str, int]()
         self._loss_scale = LossScale.for_plan(plan)
+        self._parameters_were_taken = False
         self._together = watch_for(device).guard
         self.executor = Executor(plan, Distributed(), device, seed=seed)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's tiles. One may be a float32 master copy, or cut from another view than the model's."""
+        self._parameters_were_taken = True
         return iter(self._parameters.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return iter(self._parameters.values())
+        return (parameter for _, parameter in self.named_parameters())
 
     def optimizer(self, factory: Factory, params: Iterable[Any] | None = None, **options: Any) -> Optimizer:
         """`factory(this rank's tiles, **options)`, or a refusal if sharding would change what it computes.
@@ -85,7 +90,7 @@ class Trainer:
         groups = named_groups(params, self.placed, self._names.get)
         groups = [group | {"params": [name for name in group["params"] if name in self._trained]} for group in groups]
         is_pipelined = self.plan.program.pipeline_ranks > 1
-        return build_optimizer(factory, groups, options, self.placed, self._parameters, is_pipelined)
+        return build_optimizer(factory, groups, options, self.placed, dict(self.named_parameters()), is_pipelined)
 
     def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Forward and backward on the global batch. Gives the global loss. Gradients add up, as in `backward`."""
@@ -226,7 +231,7 @@ class Trainer:
     def _batch(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         batch, as_share = self._batches.named(args, kwargs), kind == "step_share"
         count = self._calls[kind] = self._calls.get(kind, 0) + 1
-        if self.world_size > 1 and (count <= _ALWAYS_COMPARED or count % _COMPARED_EVERY == 0):
+        if self.world_size > 1 and count % _COMPARED_EVERY == 1:
             self._batches.check_agreement(batch, as_share)
         return self._batches.checked(self._batches.from_share(batch) if as_share else batch)
 
@@ -235,6 +240,8 @@ class Trainer:
         self._require_training("step")
         results = self.run(batch)
         self.steps += 1
+        if self.steps == 2 and self.rank == 0 and not self._parameters_were_taken:
+            logger.warning("Nothing updates the weights. Use `trainer.optimizer(...)`, not `model.parameters()`.")
         for name, gradient in results.gradients.items():
             if (parameter := self._parameters[name]).requires_grad:
                 parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)

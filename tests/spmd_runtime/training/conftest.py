@@ -2,14 +2,13 @@ import pytest
 import torch
 
 from spmd_runtime.training.group import joined
-from tests.spmd_runtime.training.pool import pools
+from tests.spmd_runtime.training.pool import close_pools
 
 
 @pytest.fixture(scope="session", autouse=True)
-def close_pools():
+def pools():
     yield
-    while pools:
-        pools.popitem()[1].close()
+    close_pools()
 
 
 @pytest.fixture(autouse=True)

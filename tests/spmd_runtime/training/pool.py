@@ -33,6 +33,11 @@ def on_ranks(count):
     return decorate
 
 
+def close_pools():
+    while pools:
+        pools.popitem()[1].close()
+
+
 class Pool:
     def __init__(self, count):
         self.folder, self.jobs, self.closed = tempfile.TemporaryDirectory(), itertools.count(), False

@@ -5,10 +5,12 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import nn
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import MultiStepLR
 
@@ -107,7 +109,7 @@ def test_old_checkpoints_go_only_when_asked(one_rank, tmp_path):
     assert trainer.load(tmp_path, missing_ok=True) is None
     with pytest.raises(InvalidInputError, match="holds no checkpoint"):
         trainer.load(tmp_path)
-    paths = [trainer.save(tmp_path, extra=number) for number in range(3)]
+    paths = [trainer.save(tmp_path, extra=number) for number in np.arange(3)]
     assert (trainer.load(tmp_path), trainer.load(paths[0])) == (2, 0)
     with pytest.raises(InvalidInputError, match=r"holds only tensors.*Path"):
         trainer.save(tmp_path, extra=tmp_path, keep=1)
@@ -116,6 +118,30 @@ def test_old_checkpoints_go_only_when_asked(one_rank, tmp_path):
     assert sorted(tmp_path.iterdir()) == [paths[-1], newest]
     with pytest.raises(RunError, match="Cannot write a checkpoint"):
         trainer.save(newest / "manifest.pt")
+
+
+class Gains(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.single, self.scalar = nn.Parameter(torch.ones(1)), nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        return (x * self.single * self.scalar).square().mean()
+
+
+@on_ranks(2)
+def test_empty_tiles_and_scalars_are_trained_saved_and_resumed(tmp_path):
+    data, pins = [(torch.arange(4.0),)] * 2, {"single": {"mesh": [2], "placements": ["Shard(0)"]}}
+    plans = [plan_for(Gains(), data[0], strategies=strategies) for strategies in (pins, {}, pins)]
+    reference, optimizer, _ = set_up(OneDevice(Gains()))
+    expected, found = train(reference, optimizer, data * 3), []
+    for plan in plans:
+        trainer, optimizer, _ = set_up(shardwright.parallelize(Gains(), plan))
+        trainer.load(tmp_path, optimizer, missing_ok=True)
+        found += train(trainer, optimizer, data)
+        trainer.save(tmp_path, optimizer)
+    assert_close(found, expected)
+    assert trainer.tiles["single"].numel() == 1 - trainer.rank
 
 
 class MakesFolder:

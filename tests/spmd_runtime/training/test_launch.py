@@ -28,7 +28,7 @@ def mlp(batch=256, width=256):
 
 def test_the_command_runs_verifies_traces_and_records(tmp_path):
     path, trace = tmp_path / "plan.json", tmp_path / "trace.json"
-    (plan := shardwright.plan(graph=mlp(), cluster="cpu:1x2", recipe={"fsdp": 2})).save(path)
+    (plan := shardwright.plan(graph=mlp(), cluster="cpu:1x2", recipe={"tp": 2})).save(path)
     handler = signal.getsignal(signal.SIGTERM)
     result = CliRunner().invoke(app, ["run", str(path), "--steps", "2", "--verify", "--record", "--trace", str(trace)])
     assert result.exit_code == 0, result.exception

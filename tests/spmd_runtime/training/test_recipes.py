@@ -17,10 +17,17 @@ from tests.spmd_runtime.training.models import (
     batches,
     train,
 )
-from tests.spmd_runtime.training.pool import on_ranks
+from tests.spmd_runtime.training.pool import on_ranks, pools
 
 DATA = batches(3, batch=8, sequence=16)
 PIPELINE = {"pp": 2, "tp": 2, "micro_batch": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_the_eight_ranks():
+    yield
+    if 8 in pools:
+        pools.pop(8).close()
 
 
 @functools.cache
