@@ -23,22 +23,18 @@ def _padded(x: Tensor, padding: Sequence[Sequence[int]], value: float = 0.0) -> 
 
 
 def _conv(
-    x: Tensor,
-    weight: Tensor,
-    data_format: str = "NCHW",
-    kernel_format: str = "OIHW",
-    strides: Sequence[int] = (1, 1),
-    padding: Sequence[Sequence[int]] = (),
-    dilation: Sequence[int] = (1, 1),
-    input_dilation: Sequence[int] = (1, 1),
-    groups: int = 1,
+    x: Tensor, weight: Tensor, data_format: str = "NCHW", kernel_format: str = "OIHW", groups: int = 1, **window: Any
 ) -> Tensor:
-    x, weight = torch.einsum(f"{data_format}->NCHW", x), torch.einsum(f"{kernel_format}->OIHW", weight)
-    sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], input_dilation, strict=True)]
-    spaced = x.new_zeros(*x.shape[:2], *sizes)
-    spaced[:, :, :: input_dilation[0], :: input_dilation[1]] = x
-    result = functional.conv2d(_padded(spaced, padding), weight, None, tuple(strides), 0, tuple(dilation), groups)
-    return torch.einsum(f"NCHW->{data_format}", result)
+    spatial = "".join(letter for letter in data_format if letter not in "NC")
+    x, weight = torch.einsum(f"{data_format}->NC{spatial}", x), torch.einsum(f"{kernel_format}->OI{spatial}", weight)
+    strides, dilation, gaps = (
+        window.get(name, [1] * len(spatial)) for name in ("strides", "dilation", "input_dilation")
+    )
+    spaced = x.new_zeros(*x.shape[:2], *((size - 1) * gap + 1 for size, gap in zip(x.shape[2:], gaps, strict=True)))
+    spaced[(..., *(slice(None, None, gap) for gap in gaps))] = x
+    convolve = getattr(functional, f"conv{len(spatial)}d")
+    result = convolve(_padded(spaced, window.get("padding", ())), weight, None, strides, 0, dilation, groups)
+    return torch.einsum(f"NC{spatial}->{data_format}", result)
 
 
 def _max_pool(x: Tensor, kernel_size: Any, strides: Any, padding: Sequence[Sequence[int]]) -> Tensor:

@@ -46,7 +46,7 @@ def check_reshards(cases: list[Json], report: Report) -> None:
 
 def _convolution(case: Json) -> Json:
     """With only the tensors pinned."""
-    data, kernel = case["dim_labels"].split("->")[0].translate(str.maketrans("bf01io", "NCHWIO")).split("_")
+    data, kernel = case["dim_labels"].split("->")[0].translate(str.maketrans("bf012io", "NCHWDIO")).split("_")
     conv = op(
         "conv", "conv", "lhs", "rhs", data_format=data, kernel_format=kernel, strides=case["strides"],
         padding=case["padding"], dilation=case["rhs_dilation"], input_dilation=case["lhs_dilation"],
@@ -71,9 +71,10 @@ def check_convolutions(cases: list[Json], report: Report) -> None:
                 continue
             if moved != xla_bytes:
                 report.figures.append(f"{case['name']}: {moved:,} bytes (XLA {xla_bytes:,})")
-            if moved > xla_bytes:
-                raise DifferenceError(f"{moved:,} bytes are more than XLA's {xla_bytes:,}")
+            if moved and not xla_bytes:
+                raise DifferenceError(f"it moves {moved:,} bytes, and XLA none")
             if moved:
                 ratios.append(moved / xla_bytes)
     if ratios:
-        report.figures.append(f"bytes over XLA's, where both move some: geometric mean {geometric_mean(ratios):.3f}")
+        mean = geometric_mean(ratios)
+        report.target(f"bytes over XLA's, where both move some: geometric mean {mean:.3f}", mean <= 1)

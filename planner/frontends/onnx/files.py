@@ -55,7 +55,7 @@ def stored_tensors(graph: onnx.GraphProto) -> dict[str, TensorProto]:
 
 def dtype_of(element_type: int) -> str:
     known = element_type in TensorProto.DataType.values()
-    name = TensorProto.DataType.Name(element_type).lower() if known else str(element_type)  # type: ignore[arg-type]
+    name = TensorProto.DataType.Name(element_type).lower() if known else str(element_type)
     if (dtype := str(spell_dtype(name))) not in ITEM_BYTES:
         raise CaptureError(f"the element type {name} is not supported. The types are {', '.join(ITEM_BYTES)}.")
     return dtype

@@ -51,6 +51,6 @@ def _causal_mask(builder: Builder, array: Array, dtype: str) -> Value | None:
     rows, columns = array.shape[-2:]
     if not (array == np.where(np.tri(rows, columns, dtype=bool), seen, hidden)).all():
         return None
-    visible = builder.op("ge", builder.arange(rows, 0, 2), builder.arange(columns, 1, 2))
+    visible = builder.op("ge", builder.arange(rows, -2, array.ndim), builder.arange(columns, -1, array.ndim))
     mask = builder.op("where", visible, builder.full((), seen, dtype), builder.full((), hidden, dtype))
     return builder.expand(mask, array.shape)

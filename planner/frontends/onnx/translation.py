@@ -101,6 +101,7 @@ class _Walk:
 
     def run(self, graph: onnx.GraphProto, values: Values) -> list[Any]:
         stored, initializers = stored_tensors(graph), {tensor.name for tensor in graph.initializer}
+        outputs = {output.name for output in graph.output}
         self._tensors |= stored
         for name, tensor in stored.items():
             try:
@@ -110,7 +111,8 @@ class _Walk:
         for node in graph.node:
             if not node.output or node.output[0] in stored:
                 continue
-            self.builder.scope = _scope(node)[:900]
+            # An op outside any scope can bear the name of the output that it gives.
+            self.builder.scope = "" if (scope := _scope(node)[:900]) in outputs else scope
             self.scopes.add(self.builder.scope)
             try:
                 values.update(self._results(node, values))

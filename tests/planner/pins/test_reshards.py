@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.conformance.plans import checked_plan, op, received_bytes, request, slices, with_loss, without_empty
+from planner.layouts.links import links_of
+from planner.layouts.routes import route
 from planner.pins.resolve import parse_layout
+from planner.tensors import TensorType
 from tests.planner.layouts.drawing import DEVICE_COUNTS, lower_bound_elements, random_pin, random_shape
 
 
@@ -52,6 +55,10 @@ def test_partial_sums_may_be_given_and_asked_for(seed):
     plan = checked_plan(with_loss(given, shape) if seed % 3 else given)
     assert_held_as_pinned(plan, "x", source, shape)
     assert_held_as_pinned(plan, "y", target, shape)
+    if plan.mode == "infer" and plan.ops["y"].op == "identity":
+        layouts = (parse_layout("x", each, shape, devices) for each in (source, target))
+        hops = route(TensorType(shape, "float32"), *layouts, links_of(plan.cluster), fewest_bytes=True)
+        assert received_bytes(plan) == pytest.approx(4 * sum(hop.recv_elements for hop in hops), abs=1)
 
 
 @pytest.mark.parametrize("seed", range(12))

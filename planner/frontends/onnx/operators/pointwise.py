@@ -8,9 +8,19 @@ from planner.frontends.onnx.files import dtype_of
 from planner.frontends.onnx.operators.registry import Node, Static, supported, translates
 
 _RENAMED = {
-    "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge",
-    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not",
-    "Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add",
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "Not": "logical_not",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Sum": "add",
+    "Mean": "add",
 }
 
 

@@ -109,3 +109,16 @@ def test_functions_are_inlined_and_branches_on_shapes_are_taken(tmp_path, rows):
     graph = shardwright.load_onnx(path, {"rows": rows})
     inputs = random_inputs(graph)
     assert_as_onnxruntime(path, sharded(path, graph, inputs), inputs)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e4])
+def test_a_stored_causal_mask_becomes_causal_attention(tmp_path, fill):
+    text = """g (float[2,2,6,4] x) => (float[] y) {
+        keys = Transpose<perm = [0,1,3,2]>(x) scores = MatMul(x, keys) masked = Add(scores, mask)
+        weights = Softmax(masked) y = MatMul(weights, x)
+    }"""
+    path = saved(tmp_path, text, initializers=[("mask", np.triu(np.full((1, 1, 6, 6), fill, np.float32), 1))])
+    graph = shardwright.load_onnx(path)
+    assert [(op.op, op.attrs["causal"], len(op.inputs)) for op in graph.ops] == [("attention", True, 3)]
+    inputs = random_inputs(graph)
+    assert_as_onnxruntime(path, sharded(path, graph, inputs), inputs)

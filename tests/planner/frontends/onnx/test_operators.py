@@ -10,10 +10,23 @@ from spmd_runtime.reference import evaluate
 from tests.planner.frontends.onnx.running import assert_as_onnxruntime, random_inputs, saved
 
 INPUTS = {
-    "x": "float[2,3,4]", "z": "float[3,4]", "v": "float[4]", "u": "float[4]", "two": "float[2]",
-    "i": "int64[2,3]", "j": "int64[2,3]", "picks": "int64[2,2,3]", "rows": "int64[2,3,1]", "seen": "bool[3,3]",
-    "image": "float[2,4,7,6]", "kernel": "float[4,2,3,2]", "blocks": "float[1,8,2,4]", "table": "float[3,4,3]",
-    "q": "float[2,4,3,4]", "k": "float[2,2,3,4]", "turn": "float[2,3,1]",
+    "x": "float[2,3,4]",
+    "z": "float[3,4]",
+    "v": "float[4]",
+    "u": "float[4]",
+    "two": "float[2]",
+    "i": "int64[2,3]",
+    "j": "int64[2,3]",
+    "picks": "int64[2,2,3]",
+    "rows": "int64[2,3,1]",
+    "seen": "bool[3,3]",
+    "image": "float[2,4,7,6]",
+    "kernel": "float[4,2,3,2]",
+    "blocks": "float[1,8,2,4]",
+    "table": "float[3,4,3]",
+    "q": "float[2,4,3,4]",
+    "k": "float[2,2,3,4]",
+    "turn": "float[2,3,1]",
 }
 UNARY = "Abs Ceil Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Tanh"
 UNARY += " Identity LeakyRelu Elu Selu HardSigmoid Softsign Dropout Transpose Flatten Softmax LogSoftmax Trilu"
