@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,14 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd_runtime.communication.allocator import keep_freed_memory
+from spmd_runtime.communication.backends import as_bytes, start_on_gloo, start_on_nccl
 from spmd_runtime.communication.communicator import Channel, Collective, Communicator, Group, Wait
-from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message, ReduceScatter
+from spmd_runtime.messages import Message
 
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _process_groups: "WeakKeyDictionary[Any, dict[tuple[Group, bool | None, int], Any]]" = WeakKeyDictionary()
 """By default group, so that a second executor makes none again."""
-Started = tuple[Any, Callable[[], Tensor]]
-"""The backend's work, if there is any to wait for, and what gives the result after it."""
 
 
 class Distributed(Communicator):
@@ -58,16 +56,17 @@ class Distributed(Communicator):
         if len(members) == 1:
             return lambda messages, overlap: lambda: [messages[0].tensor.clone()]
         group = dist.group.WORLD if len(members) == self.world_size else self._groups[members, None, 0]
+        begin = start_on_nccl if self._nccl else start_on_gloo
 
         def start(messages: Sequence[Message], overlap: bool) -> Wait:
             (message,), device = messages, messages[0].tensor.device
             # The closure holds the buffers until the wait, after which the current stream is behind the collective.
             held = [self._on_wire(message.tensor)]
-            work, result = self._start(group, message._replace(tensor=held[0]), overlap)
+            works, result = begin(group, message._replace(tensor=held[0]), overlap)
 
             def wait() -> list[Tensor]:
-                if work is not None:
-                    work.wait()
+                while works:
+                    works.pop().wait()
                 held.clear()
                 return [result().to(device)]
 
@@ -79,38 +78,11 @@ class Distributed(Communicator):
         # A backend would silently read other elements of a tensor with gaps.
         return (tensor if self._nccl else tensor.cpu()).contiguous()
 
-    def _start(self, group: Any, message: Message, overlap: bool) -> Started:
-        tensor, size, dtype = message.tensor, group.size(), message.tensor.dtype
-        match message:
-            case AllReduce():
-                tensor = _summable(tensor)
-                work = dist.all_reduce(tensor, _OPS[message.op], group, overlap) if tensor.numel() else None
-                return work, lambda: tensor.to(dtype)
-            case AllGather():
-                joined = tensor.new_empty(size * len(tensor))
-                # The public function for this has another name in each supported version of PyTorch.
-                return group._allgather_base(_bytes(joined), _bytes(tensor)) if len(tensor) else None, lambda: joined
-            case ReduceScatter() if self._nccl:
-                tensor = _summable(tensor)
-                share = tensor.new_empty(len(tensor) // size)
-                return group._reduce_scatter_base(share, tensor) if len(tensor) else None, lambda: share.to(dtype)
-            case ReduceScatter():
-                # Gloo's own reduce-scatter all-reduces the whole tensor.
-                counts = [len(tensor) // size] * size
-                work, terms = self._start(group, AllToAll(tensor, counts, counts), overlap)
-                return work, lambda: terms().view(size, counts[0]).sum(0, dtype=dtype)
-            case AllToAll():
-                arrived = tensor.new_empty((sum(message.received), *tensor.shape[1:]))
-                row_bytes = tensor.shape[1:].numel() * dtype.itemsize
-                received, sent = ([count * row_bytes for count in rows] for rows in (message.received, message.sent))
-                work = dist.all_to_all_single(_bytes(arrived), _bytes(tensor), received, sent, group, overlap)
-                return work, lambda: arrived
-
     def send(self, channel: Channel, tensor: Tensor) -> None:
         if channel.sender == channel.receiver:
             self._to_self[channel].append(tensor)
         elif tensor.numel():
-            data = _bytes(self._on_wire(tensor))
+            data = as_bytes(self._on_wire(tensor))
             work = dist.isend(data, channel.receiver, self._groups[_key(channel)])
             if self._nccl:
                 self._gpu_sends = [*(send for send in self._gpu_sends if not send[0].is_completed()), (work, data)]
@@ -131,7 +103,7 @@ class Distributed(Communicator):
             return self._to_self[channel].popleft()
         tensor = torch.empty(shape, dtype=dtype, device=device if self._nccl else "cpu")
         if tensor.numel():
-            dist.recv(_bytes(tensor), channel.sender, self._groups[_key(channel)])
+            dist.recv(as_bytes(tensor), channel.sender, self._groups[_key(channel)])
         return tensor.to(device)
 
     def finish(self) -> None:
@@ -145,12 +117,3 @@ class Distributed(Communicator):
 
 def _key(channel: Channel) -> tuple[Group, bool, int]:
     return tuple(sorted(channel[:2])), channel.backward, channel.sender
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Not every backend knows every dtype."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _summable(tensor: Tensor) -> Tensor:
-    return tensor.int() if tensor.dtype in (torch.bool, torch.int16) else tensor

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardwright
+from spmd_runtime.communication.backends import start_on_nccl
 from spmd_runtime.communication.distributed import Distributed
 from spmd_runtime.communication.in_process import InProcess
 from spmd_runtime.generation import generate_tensors
@@ -57,7 +58,7 @@ def test_nccl_with_one_rank():
         check_plan(communicator, GPU, one_device_plan(language_model()))
         # A group of one needs no backend, so the calls that larger groups make are made here directly.
         for message in (AllReduce(values), AllGather(values), ReduceScatter(values), AllToAll(values, [6], [6])):
-            work, result = communicator._start(torch.distributed.group.WORLD, message, True)
+            (work,), result = start_on_nccl(torch.distributed.group.WORLD, message, True)
             work.wait()
             assert torch.equal(result(), values)
 
