@@ -1,7 +1,9 @@
 """A request file: its pins must be intact, and its values PyTorch's."""
 
 import time
+import timeit
 from collections import Counter
+from statistics import median
 
 import shardwright
 from benchmarks.conformance.plain import Json
@@ -12,9 +14,7 @@ from benchmarks.conformance.report import Report, expect
 def check_request(given: Json, report: Report) -> None:
     with report.case("the request"):
         plan, pins = checked_plan(given), given.get("strategies", {})
-        start_s = time.process_time()
-        shardwright.plan(given)
-        warm_ms = (time.process_time() - start_s) * 1e3
+        warm_ms = 1e3 * median(timeit.repeat(lambda: shardwright.plan(given), timer=time.process_time, number=1))
         for name, pin in pins.items():
             if isinstance(pin, list):
                 expect(f"the strategy of {name}", list(map(list, plan.ops[name].strategy)), pin)
@@ -23,7 +23,7 @@ def check_request(given: Json, report: Report) -> None:
                 expect(f"the slices of {name}", slices(plan, tensor.layout, tensor.shape), wanted)
         counts = Counter(f"{each.phase} {each.kind}" for each in plan.collectives)
         report.figures += [
-            f"planned again in {warm_ms:.0f} ms of CPU time",
+            f"planned again in {warm_ms:.0f} ms of CPU time (median of 5, without garbage collection)",
             "repeat: " + ", ".join(f"{name} {each.repeat}" for name, each in plan.ops.items() if name in pins),
             "collectives: " + ", ".join(f"{count} {kind}" for kind, count in counts.items()),
         ]
