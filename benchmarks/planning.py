@@ -8,7 +8,6 @@ as one plain ILP: the same options and costs, with no folding and no reductions.
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -61,7 +60,8 @@ def measure(path: Path) -> None:
     )
     marks = [started[name] for name in PASSES] + [time.perf_counter()]
     passes = " | ".join(f"{stop - start:.2f}" for start, stop in pairwise(marks))
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    # Unlike getrusage's peak, this one does not start at the parent's.
+    peak_mb = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
     print(f"{marks[-1] - marks[0]:.2f} | {passes} | {peak_mb:.0f} | {plan.search.gap:.2%} | {plan.parallelism.summary}")
 
 

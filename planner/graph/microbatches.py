@@ -5,7 +5,7 @@ data alone, such as the count of labels that divides a loss, are instead compute
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from planner.graph.dims import Dim, Dims
 from planner.graph.schema import Input, Parameter
@@ -54,18 +54,12 @@ class Batching:
 
     def type_of(self, name: str, count: int) -> TensorType:
         """The type in one of `count` micro-batches."""
-        tensor, dim = self.graph.types[name], self.dim_of(name)
-        if dim is None or count == 1:
-            return tensor
-        return TensorType((*tensor.shape[:dim], tensor.shape[dim] // count, *tensor.shape[dim + 1 :]), tensor.dtype)
+        return _divided(self.graph.types[name], self.dim_of(name), count)
 
     def rule_of(self, node: Node, count: int) -> Rule:
         if count == 1:
             return node.rule
-        attrs = dict(node.rule.attrs)
-        if "shape" in attrs:
-            attrs["shape"] = self.type_of(node.name, count).shape
-        return rule_for(node.rule.op, tuple(self.type_of(name, count) for name in node.inputs), attrs)
+        return _divided_rule(node.rule, tuple(map(self.dim_of, (*node.inputs, node.name))), count)
 
     @cached_property
     def _analysis(self) -> tuple[frozenset[str], str | None]:
@@ -91,6 +85,20 @@ class Batching:
         if not self.graph.types[loss].shape and loss not in summed:
             return frozenset(), f"{loss} is not a sum over the batch"
         return frozenset(summed), None
+
+
+def _divided(tensor: TensorType, dim: int | None, count: int) -> TensorType:
+    if dim is None or count == 1:
+        return tensor
+    return TensorType((*tensor.shape[:dim], tensor.shape[dim] // count, *tensor.shape[dim + 1 :]), tensor.dtype)
+
+
+@lru_cache(maxsize=65_536)
+def _divided_rule(rule: Rule, dims: tuple[int | None, ...], count: int) -> Rule:
+    *operands, result = (_divided(*pair, count) for pair in zip((*rule.operands, rule.result), dims, strict=True))
+    return rule_for(
+        rule.op, tuple(operands), {**rule.attrs, "shape": result.shape} if "shape" in rule.attrs else rule.attrs
+    )
 
 
 def _is_separable(node: Node, batch: Dim, factors: set[str]) -> bool:

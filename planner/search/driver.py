@@ -35,8 +35,8 @@ class _Next(IntEnum):
     SOLVE_CLOSELY = 1
     SOLVE = 2
     BOUND_FAMILY = 3
-    RELAX = 4
-    PLAY = 5
+    PLAY = 4
+    RELAX = 5
 
 
 @dataclass(order=True)
@@ -89,13 +89,9 @@ class Driver:
             return Result(None, math.inf, math.inf)
         for order, configuration in enumerate(self.space.configurations):
             attempt = Attempt(self.context, configuration, self.space.recipe, self.effort, self.gap / 2)
-            partition = self.context.workload.partition(configuration.pipeline_ranks, configuration.virtual_stages)
-            weight = partition.least_weight(configuration.virtual_stages, configuration.micro_batches)
             # Equal bounds must stay equal after rounding, so that the order of the space decides among them.
-            bound = float(f"{self._ideal_s(configuration) * weight:.9e}")
-            self.queue.append(
-                _Entry(bound, _Next.PLAY if configuration.pipeline_ranks > 1 else _Next.RELAX, order, attempt, bound)
-            )
+            bound = float(f"{self._ideal_s(configuration) * self._least_weight(configuration):.9e}")
+            self.queue.append(_Entry(bound, _Next.RELAX, order, attempt, bound))
         heapq.heapify(self.queue)
         if not self._explore():
             self.effort.interrupted |= self.effort.is_late
@@ -112,7 +108,7 @@ class Driver:
 
     def _explore(self) -> bool:
         """False if work or time runs out with configurations still open."""
-        steps = [self._check, self._solve_closely, self._solve, self._bound_family, self._relax, self._play]
+        steps = [self._check, self._solve_closely, self._solve, self._bound_family, self._play, self._relax]
         while self.queue and self.queue[0].key < self._target():
             if self.effort.work > self.max_work or len(self._objectives) >= MAX_CHECKS or self.effort.is_late:
                 return False
@@ -147,6 +143,10 @@ class Driver:
         """The same, counting on the answers that wait to be checked."""
         return min([self._target(), *(key * (1 + self.doubt) for key in self._unchecked.values())])
 
+    def _least_weight(self, configuration: Configuration) -> float:
+        _, ranks, virtual, count = configuration
+        return self.context.workload.partition(ranks, virtual).least_weight(virtual, count)
+
     def _weight(self, configuration: Configuration) -> float:
         return self.context.workload.weight(*configuration[1:])
 
@@ -159,8 +159,9 @@ class Driver:
         configuration = entry.attempt.configuration
         fewer = (configuration._replace(virtual_stages=count) for count in range(1, configuration.virtual_stages))
         weight = self._weight(configuration)
-        if not any(other in self._configurations and self._weight(other) <= weight for other in fewer):
-            self._requeue(entry, self._ideal_s(configuration) * weight, _Next.RELAX)
+        rivals = (other for other in fewer if other in self._configurations and self._least_weight(other) <= weight)
+        if not any(self._weight(other) <= weight for other in rivals):
+            self._requeue(entry, entry.bound * weight / self._least_weight(configuration), _Next.BOUND_FAMILY)
 
     def _requeue(self, entry: _Entry, bound: float, next_: _Next) -> None:
         entry.bound, entry.next = max(entry.bound, bound), next_
@@ -185,7 +186,7 @@ class Driver:
                     self.context, configuration, self.space.recipe, relaxed=True, weight=1.0
                 ).problem()
                 self._relaxed[key] = self.effort.solve(problem, Budget(self.gap, effort=0)).lower_bound
-            return self._requeue(entry, self._relaxed[key] * self._weight(configuration), _Next.BOUND_FAMILY)
+            return self._requeue(entry, self._relaxed[key] * self._least_weight(configuration), _Next.PLAY)
         # More micro-batches are never faster, so they pay only by saving memory.
         known = self._unlimited.get(axes)
         if known and known[0] < count and known[1] > entry.bound:

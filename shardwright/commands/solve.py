@@ -1,6 +1,8 @@
 """`shardwright solve`."""
 
 import json
+import signal
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +18,9 @@ def solve(
     from planner.files import write_atomically
     from planner.solver.iopddl import solve_file
 
-    solution = solve_file(problem, time_limit)
+    # Ctrl-C ends the search early, and its best answer is still written.
+    stop = threading.Event()
+    signal.signal(signal.SIGINT, lambda *_: stop.set())
+    solution = solve_file(problem, time_limit, should_stop=stop.is_set)
     write_atomically(output, json.dumps(solution).encode() + b"\n")
     typer.echo(f"Cost {solution['cost']}, lower bound {solution['lower_bound']}. Wrote {output}")
