@@ -95,7 +95,7 @@ class NamedDims(Dims):
         rule, factor = node.rule, role.split[0]
         if factor in self.batch.factors(node):
             return "batch", "data"
-        if factor in self.seq.factors(node):
+        if factor in self.seq.factors(node) and (rule.op, factor) != ("matmul", "k"):
             return "sequence", "sequence"
         if factor in self.space.factors(node):
             return "space", "spatial"
