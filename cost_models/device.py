@@ -65,6 +65,8 @@ class Device(BaseModel):
     """Time on the device that every kernel takes on top of its work."""
     launch_us: Positive = 6.0
     """Time that the host takes to issue a kernel. It hides behind longer kernels, so it is a floor."""
+    is_host: bool = False
+    """The device is the processor that issues its kernels, so no launch hides."""
 
     topology: Literal["switch", "pairwise", "bus"] = "switch"
     """How a node's devices are joined: through a switch, by a link for each pair, or by a PCIe tree."""

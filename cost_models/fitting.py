@@ -18,8 +18,8 @@ Vector = NDArray[np.float64]
 # Errors beyond about this much count by their size, not their square: a disturbed timing must not drag the fit.
 _OUTLIER_LOG_ERROR = 0.1
 _PULL_TO_START = 0.05
-# Downwards, since a share often ends at its upper bound.
-_DIFFERENCE_STEP = -1e-5
+_MAX_ITERATIONS = 60
+_DIFFERENCE_STEP = 1e-5
 
 
 def relative_errors(device: Device, timings: Sequence[Timing]) -> Vector:
@@ -48,27 +48,23 @@ def fit(start: Device, timings: Sequence[Timing], constants: Sequence[str], *, f
 
 
 def fit_ratios(
-    ratios: Callable[[Sequence[float]], Sequence[float]],
+    ratios: Callable[[Sequence[float]], Sequence[float] | Vector],
     start: Sequence[float],
     bounds: Sequence[tuple[float, float]],
     weights: Vector | float = 1.0,
-    max_iterations: int = 60,
 ) -> list[float]:
     """The positive constants that bring `ratios`, each predicted over measured, nearest to one."""
     (lowest, highest), origin = np.log(bounds).T, np.log(start)
-    known: dict[bytes, Vector] = {}
 
     def log_errors(point: Vector) -> Vector:
-        if (key := point.tobytes()) not in known:
-            known[key] = np.log(ratios(np.exp(point).tolist()))
-        return known[key]
+        return np.log(ratios(np.exp(point).tolist()))
 
     def loss(point: Vector) -> float:
         robust = _OUTLIER_LOG_ERROR * (weights * np.hypot(log_errors(point), _OUTLIER_LOG_ERROR)).sum()
         return float(robust + np.square(_PULL_TO_START * (point - origin)).sum() / 2)
 
     point = origin
-    for _ in range(max_iterations):
+    for _ in range(_MAX_ITERATIONS):
         # One Gauss-Newton step of reweighted least squares.
         errors = log_errors(point)
         nudges = np.eye(len(point)) * _DIFFERENCE_STEP

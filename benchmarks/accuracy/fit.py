@@ -2,18 +2,29 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from rich.progress import track
 
 from benchmarks.accuracy.runs import Row, Run, for_fitting
 from benchmarks.accuracy.sources import FITTED_FILE
 from cost_models import Device
-from cost_models.fitting import bounds_of, fit_ratios
+from cost_models.fitting import Vector, bounds_of, fit_ratios
 from planner.pricing.estimate import PricedProgram
 from planner.stack import Stack
 
-MAX_ITERATIONS = 4
+Ratios = Callable[[Sequence[float]], Vector]
+ROUNDS = 2
+_NUDGE = 0.95
+
+
+def _near(point: Sequence[float], ratios: Ratios) -> Ratios:
+    """A quick stand-in for `ratios`: a step's time is almost linear in the inverse of each rate."""
+    at_point = ratios(point)
+    nudged = np.array([ratios(values) for values in np.where(np.eye(len(point)), _NUDGE, 1) * point])
+    slopes = (nudged - at_point) / (1 / _NUDGE - 1)
+    return lambda values: np.maximum(at_point + (np.divide(point, values) - 1) @ slopes, 1e-3)
 
 
 def fit_group(rows: Sequence[Row]) -> dict[str, float]:
@@ -21,16 +32,20 @@ def fit_group(rows: Sequence[Row]) -> dict[str, float]:
     names, programs = runs[0].source.fitted, [run.price({}).program for run in runs]
     start = runs[0].cluster({}).spec.model_dump() | runs[0].training({}).stack.model_dump()
 
-    def ratios(values: Sequence[float]) -> list[float]:
+    def ratios(values: Sequence[float]) -> Vector:
         constants = dict(zip(names, values, strict=True))
-        return [
-            PricedProgram(program, run.cluster(constants), run.training(constants)).timeline.step_time_s
-            / row["step_time_s"]
-            for row, run, program in zip(rows, runs, programs, strict=True)
-        ]
+        priced = (
+            PricedProgram(program, run.cluster(constants), run.training(constants))
+            for run, program in zip(runs, programs, strict=True)
+        )
+        return np.array(
+            [each.timeline.step_time_s / row["step_time_s"] for each, row in zip(priced, rows, strict=True)]
+        )
 
     bounds = [bounds_of(Device if name in Device.model_fields else Stack, name) for name in names]
-    values = fit_ratios(ratios, [start[name] for name in names], bounds, max_iterations=MAX_ITERATIONS)
+    values = first = [start[name] for name in names]
+    for _ in range(ROUNDS):
+        values = fit_ratios(_near(values, ratios), first, bounds)
     return dict(zip(names, values, strict=True))
 
 
@@ -43,4 +58,4 @@ def refit(rows: Sequence[Row]) -> None:
     constants = json.loads(FITTED_FILE.read_text())
     for group, members in track(groups.items(), "Fitting"):
         constants[group] = fit_group(members)
-    FITTED_FILE.write_text(json.dumps(constants, indent=2, sort_keys=True) + "\n")
+        FITTED_FILE.write_text(json.dumps(constants, indent=2, sort_keys=True) + "\n")

@@ -140,7 +140,9 @@ class Run:
 
     def training(self, constants: Mapping[str, float]) -> Training:
         row, settings = self.row, dict(self.source.training)
-        stack = settings.get("stack", {}) | {key: value for key, value in constants.items() if key in Stack.model_fields}
+        stack = settings.get("stack", {}) | {
+            key: value for key, value in constants.items() if key in Stack.model_fields
+        }
         if row.get("compiled"):
             settings["compile"], stack["fusion"] = True, "full"
         if row.get("async_tp"):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cost_models import Device, attention_s, matmul_s, stream_s
+from planner.pricing.host import on_host
 from planner.request import Training
 from planner.rules import OUTPUT, Rule
 from planner.rules.rule import Product
@@ -79,6 +80,8 @@ def kernel_seconds(
             forward, backward = forward + shuffling, backward + 1.5 * shuffling
     else:
         forward, backward = _streaming_seconds(rule, _passes(rule, training.stack), sizes, wanted, device)
+    if device.is_host:
+        forward, backward = on_host(rule, (forward, backward), device)
     return forward, backward if any(wanted) else 0.0 * forward
 
 

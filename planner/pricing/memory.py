@@ -182,7 +182,9 @@ def _resident(prices: StepPrices, rank: int, totals: frozenset[int]) -> Usage:
     trained = sum(sizes[port.value] for port in held if port.gradient is not None)
     states = trained * OPTIMIZER_STATES[prices.training.optimizer]
     copy_bytes = 2 * prices.training.stack.gradient_copies
-    gradients = sum(sizes[total] + sizes[total] // program.values[total].type.item_bytes * copy_bytes for total in totals)
+    gradients = sum(
+        sizes[total] + sizes[total] // program.values[total].type.item_bytes * copy_bytes for total in totals
+    )
     return sum(sizes[port.value] for port in held), gradients, states, 0, 0
 
 

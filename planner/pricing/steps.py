@@ -106,10 +106,11 @@ class StepPrices:
         sent = 0.0
         for value in step.values:
             layout, size = self.program.layout_of(value), self.value_bytes[value]
-            senders = layout.mesh.count(layout.copy_axes) if self.training.stack.scattered_messages else 1
-            sent += size / senders
-            if senders > 1:
-                seconds += self.links.seconds("all_gather", layout.mesh, layout.copy_axes, size - size / senders)
+            # A stack that scatters has summed a partial gradient before it sends it.
+            uncut = (*layout.copy_axes, *layout.partial) if self.training.stack.scattered_messages else ()
+            sent += (part := size / layout.mesh.count(uncut))
+            if uncut:
+                seconds += self.links.seconds("all_gather", layout.mesh, uncut, size - part)
         return Transfer("send_recv", 2, sent, seconds + sent * per_byte_s)
 
     def _kernel(self, index: int, wanted: tuple[bool, ...]) -> StepCost:
@@ -153,7 +154,11 @@ class StepPrices:
     def exposed_share(self, step: Step) -> float:
         """How much of a collective that the program waits for holds up the computation."""
         hidden = self.training.stack.activation_overlap
-        if hidden and isinstance(step, Move) and self.program.values[step.parts[0].input].tensor not in self._of_weights:
+        if (
+            hidden
+            and isinstance(step, Move)
+            and self.program.values[step.parts[0].input].tensor not in self._of_weights
+        ):
             return 1 - hidden
         return 1.0
 
