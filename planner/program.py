@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
+from planner.graph.schema import to_json_numbers
 from planner.layouts.layout import Layout
 from planner.rules import Rule, rule_for
 from planner.tensors import DType, Shape, TensorType
@@ -41,7 +42,7 @@ class Kernel:
     """An op under one strategy. Equal ops share an entry. Its layouts are on one mesh."""
 
     op: str
-    attrs: dict[str, JsonValue]
+    attrs: Annotated[dict[str, JsonValue], BeforeValidator(to_json_numbers)]
     operands: tuple[tuple[Shape, DType], ...]
     reads: tuple[Id, ...]
     """The layouts in which it gets its inputs, halos included."""

@@ -62,12 +62,13 @@ def describe(
     degrees = {use: mesh.count(axis for axis, each in enumerate(axes) if each == use) for use in _ORDER}
     names = [f"{use.upper() if len(use) <= 4 else use} {degree}" for use, degree in degrees.items() if degree > 1]
     names += [f"PP {decisions.pipeline_ranks}"] * (decisions.pipeline_ranks > 1)
+    is_heavy = any(graph.nodes[name].rule.products for name in recomputed)
     notes = {
         f"ZeRO-{zero}": zero and "fsdp" not in axes,
         "sequence parallel": sequence_parallel,
         f"{virtual} interleaved stages a rank": virtual > 1,
         f"{decisions.micro_batches} micro-batches": decisions.micro_batches > 1,
-        f"recomputation in {recomputed_blocks} of {blocks} blocks": recomputed_blocks,
+        f"{'' if is_heavy else 'selective '}recomputation in {recomputed_blocks} of {blocks} blocks": recomputed_blocks,
         f"{len(recomputed)} ops recomputed": recomputed and not recomputed_blocks,
     }
     return Parallelism(

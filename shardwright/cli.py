@@ -5,7 +5,7 @@ import sys
 import typer
 
 from planner.errors import InvalidInputError, ShardwrightError
-from shardwright.commands import calibrate, compare, explain, export, plan, run, serve, solve, sweep, verify
+from shardwright.commands import calibrate, compare, explain, export, plan, run, serve, solve, sweep, verify, worker
 
 app = typer.Typer(
     help="Plans how to shard a model over a cluster, and runs the plan with PyTorch.",
@@ -25,6 +25,7 @@ for command in (
     solve.solve,
     calibrate.calibrate,
     serve.serve,
+    worker.worker,
 ):
     app.command()(command)
 

@@ -14,8 +14,14 @@ _DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def read_request(
-    source: str, cluster: str | None, batch: int | None, seq: int | None, settings: list[str], dims: list[str], time_limit_s: float | None
-) -> Request:  # fmt: skip
+    source: str,
+    cluster: str | None,
+    batch: int | None,
+    seq: int | None,
+    settings: list[str],
+    dims: list[str],
+    time_limit_s: float | None,
+) -> Request:
     """Options win over what a request file says."""
     sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size is not None}
     path = Path(source)

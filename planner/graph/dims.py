@@ -114,7 +114,12 @@ class Dims:
         queries = ((node.name, 2) for node in self.graph.nodes.values() if node.rule.scores)
         if seeds := [*self._declared("seq_dim"), *queries]:
             return self._dim(seeds)
-        inputs = (name for name, source in self._inputs.items() if len(source.shape) > 1 and source.seq_dim == "auto")
+        # Token ids are [batch, sequence], and features have a dim more.
+        inputs = (
+            name
+            for name, each in self._inputs.items()
+            if len(each.shape) > 1 + each.type.is_float and each.seq_dim == "auto"
+        )
         guesses = (self._dim([(name, 1)]) for name in inputs if self.batch.of.get(name) == 0)
         weights = self.graph.sources.keys() - self._inputs.keys()
         return next((dim for dim in guesses if weights.isdisjoint(dim.of)), self._dim([]))

@@ -73,11 +73,11 @@ class Graph(Schema):
 
 
 def to_json_numbers(value: Any) -> Any:
-    """JSON has no infinity and no tuples, so attrs hold the strings "inf", "-inf" and "nan", and lists."""
+    """Attrs as any JSON tool keeps them: with sorted keys, lists for tuples, and the strings "inf", "-inf" and "nan"."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, dict):
-        return {key: to_json_numbers(item) for key, item in value.items()}
+        return {key: to_json_numbers(item) for key, item in sorted(value.items(), key=lambda pair: str(pair[0]))}
     if isinstance(value, list | tuple):
         return [to_json_numbers(item) for item in value]
     return value
