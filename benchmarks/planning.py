@@ -92,9 +92,8 @@ def against_plain_ilp(given: dict[str, Any], time_limit_s: float) -> None:
         problem = Attempt(context, first, request.recipe, Effort(), 0.004).model.problem(request.cluster.usable_bytes)
         solution = solve(problem, Budget(0.004)) if is_folded else solve_plain_ilp(problem, time_limit_s, 0.004)
         name = "Folded, our solver" if is_folded else "Plain ILP"
-        print(
-            f"{name}: {len(problem.costs)} nodes, {time.perf_counter() - start:.2f} s, {solution.status}, {solution.cost:.5g}"
-        )
+        seconds = time.perf_counter() - start
+        print(f"{name}: {len(problem.costs)} nodes, {seconds:.2f} s, {solution.status}, {solution.cost:.5g}")
 
 
 def main() -> None:

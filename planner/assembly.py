@@ -89,7 +89,7 @@ def assemble(
                 )  # fmt: skip
     tensors = {}
     # An input is listed as its own first port has it, not as the copy that counts over the whole batch.
-    inputs = sorted(program.inputs[::-1], key=lambda port: program.values[port.value].tensor == port.name)
+    inputs = sorted(program.inputs, key=lambda port: program.values[port.value].tensor != port.name)[::-1]
     for port in (*inputs, *program.parameters, *program.buffers):
         layout, shape = program.layout_of(port.value), program.values[port.value].shape
         stored, used, zero = decisions.holdings.get(port.name) or (layout, layout, 0)

@@ -50,5 +50,5 @@ def needing_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"This needs {error.name}, from the `{extra}` extra. In Shardwright's checkout, run: pip install '.[{extra}]'"
+            f"This needs {error.name}, from the `{extra}` extra. In the checkout, run: pip install '.[{extra}]'"
         ) from None

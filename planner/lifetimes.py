@@ -13,8 +13,9 @@ class Lifetimes:
     freed: tuple[tuple[int, ...], ...]
     """For each step, forward then backward, the values that nothing reads after it.
 
-    A value among them is absent where its step did not run. A lasting one goes only in the last micro-batch, and one that an overlapped move reads goes when the
-    move ends. Parameters, buffers and what leaves through a port are never listed.
+    A value among them is absent where its step did not run. A lasting one goes only in the last micro-batch, and one
+    that an overlapped move reads goes when the move ends. Parameters, buffers and what leaves through a port are never
+    listed.
     """
 
 

@@ -57,27 +57,13 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     if not best.priced.fits:
         raise does_not_fit(request, context, best, effort)
     progress("Writing the plan", 0.95)
-    objective_s = min(best.objective_s, result.objective_s)
-    if result.best and best.step_time_s > result.best.step_time_s:
-        # What a simpler plan gives away counts towards the gap.
-        objective_s *= best.step_time_s / result.best.step_time_s
-    bound_s = min(result.lower_bound_s, objective_s) if result.best else min(result.lower_bound_s, _ideal_s(context))
-    gap = max(objective_s / bound_s - 1, 0.0) if bound_s > 0 else 0.0
-    search = Search(
-        status="optimal" if gap <= OPTIMAL_GAP else "feasible",
-        gap=gap,
-        space=_space_words(space.description, context),
-        objective_s=objective_s,
-        lower_bound_s=bound_s,
-        time_limit_reached=effort.interrupted,
-        problems_solved=effort.problems,
-    )
+    search = _search_report(result, best, context, space, effort)
     return assemble(graph, context.analysis, best.decisions, best.priced, search, [each.listed for each in baselines])
 
 
 @collecting_rarely()
 def price_recipe(request: Request) -> PricedProgram:
-    """The program that `make_plan` finds for a recipe, without baselines. If none fits, the one with the least memory."""
+    """The program that `make_plan` finds for a recipe, without baselines. If none fits, the leanest."""
     context = prepare(request, graph_of(request))
     space, effort = build_space(context.workload, request.recipe, request.mesh), Effort()
     return _best_or_leanest(Driver(context, space, effort).run(), context, space, effort).priced
@@ -112,10 +98,23 @@ def _simplest(searched: Outcome, baselines: list[Priced]) -> Outcome:
     return next((outcome for outcome in fitting if outcome.step_time_s <= NEAR_TIE * fastest_s), searched)
 
 
-def _ideal_s(context: Context) -> float:
-    return float(context.workload.before_s[-1]) / context.links.cluster.device_count
-
-
-def _space_words(meshes: str, context: Context) -> str:
+def _search_report(result: Result, best: Outcome, context: Context, space: Space, effort: Effort) -> Search:
+    objective_s = min(best.objective_s, result.objective_s)
+    if result.best and best.step_time_s > result.best.step_time_s:
+        # What a simpler plan gives away counts towards the gap.
+        objective_s *= best.step_time_s / result.best.step_time_s
+    # Where only the leanest plan fits, the solver's bounds speak of plans that do not; perfect scaling still holds.
+    ideal_s = float(context.workload.before_s[-1]) / context.links.cluster.device_count
+    bound_s = min(result.lower_bound_s, objective_s if result.best else ideal_s)
     folded = ", with one strategy for the copies of an op in repeated blocks" if context.analysis.folding.runs else ""
-    return f"Strategies, ZeRO, recomputation and micro-batches on {meshes}{folded}, in the solver's additive model of time and memory."
+    gap = max(objective_s / bound_s - 1, 0.0) if bound_s > 0 else 0.0
+    return Search(
+        status="optimal" if gap <= OPTIMAL_GAP else "feasible",
+        gap=gap,
+        space=f"Strategies, ZeRO, recomputation and micro-batches on {space.description}{folded}, in the solver's "
+        "additive model of time and memory.",
+        objective_s=objective_s,
+        lower_bound_s=bound_s,
+        time_limit_reached=effort.interrupted,
+        problems_solved=effort.problems,
+    )

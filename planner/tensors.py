@@ -6,8 +6,16 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 ITEM_BYTES = {
-    **{"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8},
-    **{"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8},
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
 }
 """In order of promotion."""
 FLOATS = ("float16", "bfloat16", "float32", "float64")

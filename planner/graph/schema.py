@@ -73,7 +73,7 @@ class Graph(Schema):
 
 
 def to_json_numbers(value: Any) -> Any:
-    """Attrs as any JSON tool keeps them: with sorted keys, lists for tuples, and the strings "inf", "-inf" and "nan"."""
+    """Attrs as JSON tools keep them: with sorted keys, lists for tuples, and the strings "inf", "-inf" and "nan"."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, dict):

@@ -42,7 +42,7 @@ class _Lowering:
     def program(self) -> Program:
         graph, decisions, last = self.graph, self.decisions, len(self.stages) - 1
         messages = self._messages()
-        for number, stage in enumerate(self.stages):
+        for number in range(last + 1):
             if number:
                 self._send_forward(number - 1, messages[number - 1])
             self._forward(

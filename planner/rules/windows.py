@@ -97,7 +97,8 @@ def conv(
     channel = letters.index("C")
     require(
         x.shape[channel] == kernel["I"] * groups and kernel["O"] % groups == 0 and kernel["O"] > 0,
-        f"{x.shape[channel]} input channels, {kernel['I']} per group and {kernel['O']} outputs do not make {groups} groups.",
+        f"{x.shape[channel]} input channels, {kernel['I']} per group and {kernel['O']} outputs do not make "
+        f"{groups} groups.",
     )
     spaced = [
         (x.shape[letters.index(s)] - 1) * gap + 1 for s, gap in zip(spatial, attrs["input_dilation"], strict=True)
@@ -158,7 +159,8 @@ def conv_transpose(
         share /= stride
     return Rule.of(
         [inputs, [names.get(s, f"kernel {s}") for s in kernel_format]], outputs, (x, weight), "window",
-        sizes=sizes, windows=windows, summed=["I"], whole=(*taps, *("IO" if groups > 1 else "")), saves={0: (1,), 1: (0,)},
+        sizes=sizes, windows=windows, summed=["I"], whole=(*taps, *("IO" if groups > 1 else "")),
+        saves={0: (1,), 1: (0,)},
         products=(Product(("group",) if groups > 1 else (), ("N", *spatial), ("O",), ("I", *taps), share=share),),
         attrs={**attrs, "padding": pairs, "data_format": letters, "kernel_format": kernel_format},
     )  # fmt: skip

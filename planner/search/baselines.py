@@ -45,7 +45,7 @@ def _spaces(context: Context) -> Iterator[tuple[str, Space]]:
 
 
 def price_baselines(context: Context, effort: Effort) -> list[Priced]:
-    """The simplest first. One that cannot fit is given at its leanest. Those that a time limit leaves no room for are left out."""
+    """The simplest first, as far as the time limit allows. One that cannot fit is given at its leanest."""
     context = replace(context, pins=Pins()) if context.pins else context
     found: list[Priced] = []
     known: dict[object, Outcome | None] = {}

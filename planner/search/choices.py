@@ -1,7 +1,7 @@
 """Sets of layouts as arrays, and the table of reshard times between two sets."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -103,11 +103,7 @@ def merged(sets: tuple[Choices, ...], summed: bool = False, unshared: bool = Fal
         for choices in sets
         for layout in choices.foreign
     )
-    return Choices(states_of(_distinct(rows), sets[0].states.array.shape[1]), _distinct(foreign))
-
-
-def _distinct(items: Iterable) -> tuple:  # type: ignore[type-arg]
-    return tuple(dict.fromkeys(items))
+    return Choices(states_of(tuple(dict.fromkeys(rows)), sets[0].states.array.shape[1]), tuple(dict.fromkeys(foreign)))
 
 
 @lru_cache(maxsize=4096)
@@ -118,11 +114,16 @@ def _patterns(source: States, target: States, backward: bool) -> tuple[list[int]
     if backward:
         old, new = (np.select([states == PARTIAL, states == SHARED], [COPY, PARTIAL], states) for states in (new, old))
     old, new = np.broadcast_arrays(*(np.where(states == SHARED, COPY, states) for states in (old, new)))
-    kinds = np.select(
-        [old == new, (new == PARTIAL) & (old >= 0), new == PARTIAL, old == COPY, (old == PARTIAL) & (new >= 0), old == PARTIAL, new >= 0],
-        [_STAY, _PAD, _MASK, _SLICE, _REDUCE_SCATTER, _ALL_REDUCE, _ALL_TO_ALL],
-        _ALL_GATHER,
-    )  # fmt: skip
+    cases = {
+        _STAY: old == new,
+        _PAD: (new == PARTIAL) & (old >= 0),
+        _MASK: new == PARTIAL,
+        _SLICE: old == COPY,
+        _REDUCE_SCATTER: (old == PARTIAL) & (new >= 0),
+        _ALL_REDUCE: old == PARTIAL,
+        _ALL_TO_ALL: new >= 0,
+    }
+    kinds = np.select(list(cases.values()), list(cases), _ALL_GATHER)
     # Named collectives work only on the minor cuts of a dim, and none may join a dim that another leaves later.
     misnested = np.zeros(forbidden.shape, bool)
     for major in range(old.shape[-1]):
@@ -140,7 +141,7 @@ def _patterns(source: States, target: States, backward: bool) -> tuple[list[int]
 
 
 class Reshards:
-    """Prices reshards on one mesh. It follows `layouts.routes`, which it calls for the layouts that arrays cannot tell."""
+    """Prices reshards on one mesh. It follows `layouts.routes`, and calls it for layouts that arrays cannot tell."""
 
     def __init__(self, mesh: Mesh, links: Links) -> None:
         self.mesh, self.links = mesh, links

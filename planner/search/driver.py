@@ -195,8 +195,8 @@ class Driver:
         return self._requeue(entry, bound, _Next.SOLVE)
 
     def _bound_family(self, entry: _Entry) -> None:
-        """Interleaving only adds messages and memory, and hides less. So one stage a rank, priced with the bubble of the
-        first interleaved configuration to get here, bounds all that differ in nothing else."""
+        """Interleaving only adds messages and memory, and hides less. So one stage a rank, priced with the bubble of
+        the first interleaved configuration to get here, bounds all that differ in nothing else."""
         configuration = entry.attempt.configuration
         plain, weight = configuration._replace(virtual_stages=1), self._weight(configuration)
         if configuration == plain and plain not in self._families:

@@ -82,8 +82,14 @@ def _operand_states(rule: Rule, allowed: tuple[Roles, ...]) -> list[States]:
 
 @lru_cache(maxsize=16_384)
 def searched_options(
-    rule: Rule, wanted: tuple[bool, ...], mesh: Mesh, allowed: tuple[Roles, ...], foreign: tuple[Strategy, ...], links: Links, training: Training
-) -> Options:  # fmt: skip
+    rule: Rule,
+    wanted: tuple[bool, ...],
+    mesh: Mesh,
+    allowed: tuple[Roles, ...],
+    foreign: tuple[Strategy, ...],
+    links: Links,
+    training: Training,
+) -> Options:
     """The strategies with the allowed roles on each axis, and then some that follow from neighbours' pins."""
     costs = _joined(
         [_price(rule, wanted, mesh, allowed, links, training), *_price_each(rule, wanted, foreign, links, training)]

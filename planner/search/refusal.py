@@ -27,8 +27,8 @@ def does_not_fit(request: Request, context: Context, least: Outcome, effort: Eff
     taken = ", ".join(f"{name.removesuffix('_bytes')} {format_bytes(size)}" for name, size in parts if size)
     lines = [
         f"No plan fits. The leanest needs {format_bytes(peak.total_bytes)} on a device, which is "
-        f"{format_bytes(peak.total_bytes - cluster.usable_bytes)} too much: the limit is {format_bytes(cluster.memory_bytes)}, "
-        f"less a reserve of {format_bytes(cluster.reserve_bytes)}.",
+        f"{format_bytes(peak.total_bytes - cluster.usable_bytes)} too much: the limit is "
+        f"{format_bytes(cluster.memory_bytes)}, less a reserve of {format_bytes(cluster.reserve_bytes)}.",
         f"At its peak{f', in {peak.op}' if peak.op else ''}: {taken}.",
     ]
     if (obstacle := context.analysis.batching.obstacle) and context.analysis.batching.dims.batch:

@@ -157,7 +157,7 @@ def _covers(fine: Axes, coarse: Axes) -> bool:
 
 
 def _meshes_for_pins(analysis: Analysis, devices: int, devices_per_node: int) -> list[Axes]:
-    """Meshes that can express the pins, or else the cluster's own. Ops also follow their neighbours' pins on any mesh."""
+    """Meshes that can express the pins, or else the cluster's own. Ops may also follow a pin on any mesh."""
     meshes = [layout.mesh for layout in analysis.pins.tensors.values() if layout.cut_axes or layout.partial]
     meshes += [strategy.mesh for strategy in analysis.pins.ops.values() if strategy.repeat < devices]
     common = common_refinement([Mesh((devices,)), *meshes])
@@ -215,6 +215,6 @@ def _why_empty(analysis: Analysis, recipe: Recipe, axes: Axes) -> str:
         reason = obstacle or f"a batch of {batch} is not a multiple of that on {axes.replicas} data-parallel replicas"
         return f"recipe: micro_batch {recipe.micro_batch} is not possible, as {reason}."
     return (
-        f"recipe: virtual_stages {recipe.virtual_stages} needs pp above 1, enough blocks, and a number of micro-batches "
-        "that is a multiple of pp."
+        f"recipe: virtual_stages {recipe.virtual_stages} needs pp above 1, enough blocks, and a number of "
+        "micro-batches that is a multiple of pp."
     )

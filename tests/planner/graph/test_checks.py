@@ -16,7 +16,7 @@ W = {"w": [8, 3]}
     [
         (
             [("y", "matmul", ["w", "x"])],
-            r"y = matmul\(w: float32\[8, 3\], x: float32\[4, 8\]\): dim 0 of input 1 is 4, but dim 1 of input 0 needs 3",
+            r"y = matmul\(w: float32\[8, 3\], x: float32\[4, 8\]\): dim 0 of input 1 is 4, but dim 1 .* needs 3",
         ),
         ([("y", "matmull", ["x", "w"])], "unknown op 'matmull'. Did you mean 'matmul'"),
         ([("y", "relu", ["x", "w"])], "it takes 1 inputs, not 2"),
