@@ -58,7 +58,7 @@ def start_on_gloo(group: Any, message: Message, overlap: bool) -> Started:
         case ReduceScatter():
             leaving = tensor.tensor_split(size)
             terms = [part if peer == me else torch.empty_like(part) for peer, part in enumerate(leaving)]
-            return _swap(group, leaving, terms), lambda: _sum([*terms[me + 1 :], *terms[: me + 1]])
+            return _swap(group, leaving, terms), lambda: _sum(terms if me else [terms[1], terms[0], *terms[2:]])
         case AllGather():
             arrived = tensor.new_empty(size * len(tensor))
             leaving, arriving = (tensor,) * size, arrived.tensor_split(size)
@@ -78,7 +78,7 @@ def _swap(group: Any, leaving: Sequence[Tensor], arriving: Sequence[Tensor]) -> 
 
 
 def _sum(terms: Sequence[Tensor]) -> Tensor:
-    """It may overwrite the first. Many 16-bit terms add up in float32."""
+    """In order, so that copies round alike. It may overwrite the first. Many 16-bit terms add up in float32."""
     dtype = terms[0].dtype
     widens = len(terms) > 2 and dtype.is_floating_point and dtype.itemsize == 2
     return reduce(Tensor.add_, terms[1:], terms[0].float() if widens else terms[0]).to(dtype)

@@ -134,20 +134,30 @@ def _exchange(parts: list[_Boxes], me: int, add: bool) -> Transfer:
     def others(boxes: list[list[Box]]) -> list[list[Box]]:
         return [[] if member == me else own for member, own in enumerate(boxes)]
 
+    def arriving_from(members: range) -> Packing:
+        return Packing(
+            [part.wanted for part in parts], [[part.received[member] for member in members] for part in parts]
+        )
+
     leaving = Packing([part.held for part in parts], [others(part.sent) for part in parts])
-    arriving = Packing([part.wanted for part in parts], [others(part.received) for part in parts])
+    # Terms are added in the members' order, so that devices that get the same sum also round it the same.
+    earlier, later = arriving_from(range(me)), arriving_from(range(me + 1, leaving.members))
+    counts, middle = [*earlier.counts, 0, *later.counts], sum(earlier.counts)
     kept = [list(zip(map(slices, part.sent[me]), map(slices, part.received[me]), strict=True)) for part in parts]
     covered = [sum(elements(box) for own in part.received for box in own) == math.prod(part.wanted) for part in parts]
     put = Tensor.add_ if add else Tensor.copy_
 
     def run(tiles: Sequence[Tensor], overwrite: bool) -> Talk[list[Tensor]]:
-        flat = yield AllToAll(leaving.pack(tiles), leaving.counts, arriving.counts)
-        results = []
-        for tile, part, copies, is_covered in zip(tiles, parts, kept, covered, strict=True):
-            results.append(tile.new_empty(part.wanted) if is_covered and not add else tile.new_zeros(part.wanted))
+        flat = yield AllToAll(leaving.pack(tiles), leaving.counts, counts)
+        results = [
+            (flat.new_empty if is_covered and not add else flat.new_zeros)(part.wanted)
+            for part, is_covered in zip(parts, covered, strict=True)
+        ]
+        earlier.unpack_into(results, flat[:middle], add)
+        for result, tile, copies in zip(results, tiles, kept, strict=True):
             for source, target in copies:
-                put(results[-1][target], tile[source])
-        arriving.unpack_into(results, flat, add)
+                put(result[target], tile[source])
+        later.unpack_into(results, flat[middle:], add)
         return results
 
     return run

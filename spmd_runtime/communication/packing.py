@@ -50,7 +50,7 @@ class Packing:
         # Both ends put the tensors in the given order, so stripes need equal offsets in all segments.
         starts, offsets = list(accumulate(self.counts, initial=0)), [0] * self.members
         for number, (dim, part) in enumerate(zip(dims, boxes, strict=True)):
-            copies, is_level, first = [], is_regular and len(set(offsets)) == 1, offsets[0]
+            copies, is_level, first = [], is_regular and len(set(offsets)) == 1, min(offsets, default=0)
             for member, own in enumerate(part):
                 for box in own:
                     start, shape = starts[member] + offsets[member], tuple(stop - start for start, stop in box)
@@ -113,7 +113,7 @@ class Packing:
 
 def _striped_dim(shape: Shape, boxes: Sequence[Sequence[Box]]) -> int | None:
     whole = tuple((0, size) for size in shape)
-    if any(len(own) != 1 for own in boxes):
+    if not boxes or any(len(own) != 1 for own in boxes):
         return None
     if len(boxes) == 1:
         return 0 if boxes[0][0] == whole else None

@@ -6,8 +6,12 @@ import pytest
 import torch
 
 import shardwright
+from planner.layouts.layout import Layout
+from planner.layouts.mesh import Mesh
 from planner.program import Compute
+from spmd_runtime.communication.communicator import converse
 from spmd_runtime.communication.in_process import InProcess
+from spmd_runtime.communication.moves import Reshard, transfer
 from spmd_runtime.execution.wiring import kernel_axes
 from spmd_runtime.executor import Executor
 from spmd_runtime.generation import generate_tensors
@@ -28,6 +32,14 @@ def plans():
 
 def test_moves_give_the_values_of_pieces():
     assert set(check_moves(InProcess(6), CPU, 300)) == MOVE_KINDS
+
+
+def test_an_exchange_rounds_a_sum_alike_on_every_copy():
+    mesh, group = Mesh((3,)), (0, 1, 2)
+    reshard = Reshard((), Layout(mesh, (), partial=(0,)), Layout(mesh, ()))
+    terms = torch.tensor([1.0, 1e8, -1e8])
+    talks = [transfer("exchange", [reshard], device, group)([terms[device]], False) for device in group]
+    assert converse(InProcess(3).collective(group, [group] * 3), talks) == [[0], [0], [0]]
 
 
 def test_plans_match_the_reference_step_after_step(plans):
