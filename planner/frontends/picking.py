@@ -29,7 +29,7 @@ def pick(builder: Builder, x: Value, indices: Mapping[int, Value]) -> Value:
 
     flat = None
     for dim in looked_up:
-        index = _wrapped(builder, indices[dim], x.shape[dim])
+        index = wrapped(builder, indices[dim], x.shape[dim])
         flat = builder.op("add", builder.binary("mul", flat, x.shape[dim]), index) if flat else index
     entries = math.prod(x.shape[dim] for dim in looked_up)
     table = builder.transpose(x, [*(counted[dim] for dim in aligned), *looked_up, *others])
@@ -59,7 +59,7 @@ def _counts_through(index: Value, size: int) -> int | None:
     return found[0] if found and found[1:] == (0, 1) else None
 
 
-def _wrapped(builder: Builder, index: Value, size: int) -> Value:
+def wrapped(builder: Builder, index: Value, size: int) -> Value:
     """Negative indices count from the end. Those that are out of range stay so, for the kernel to refuse."""
     array = array_of(index)
     if beneath(index, "reshape", "expand", "transpose", "slice").op in ("top_indices", "argmax", "argmin") or (

@@ -65,7 +65,7 @@ def by_name(
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, value: Tensor, carrier: Tensor) -> Tensor:
-        return torch.broadcast_tensors(value, carrier)[0].clone()
+        return value.expand(torch.broadcast_shapes(value.shape, carrier.shape)).clone()
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[None, Tensor]:

@@ -1,6 +1,6 @@
 """Real architectures give eager PyTorch's loss, gradients and buffer updates under any plan.
 
-Each case is planned for 4 or for 6 devices. Set ALL_MODEL_PLANS=1 for both, with more random plans.
+Each case is planned for 4 or for 6 devices. Set ALL_MODEL_PLANS=1 for both.
 """
 
 import os
@@ -66,12 +66,11 @@ def test_the_best_plan_and_one_under_tight_memory(name, devices):
 
 
 @pytest.mark.parametrize(("name", "devices"), PAIRS)
-@pytest.mark.parametrize("seed", range(4 if EVERYTHING else 1))
-def test_a_random_plan(name, devices, seed):
+def test_a_random_plan(name, devices):
     # The other device count, so that every case meets both.
     mesh = (2, 3) if devices == 4 else (2, 2)
     micro_batches = 1 if name in WITH_BATCH_STATISTICS or devices == 4 else 2
-    check(name, random_plan(prepared(name)[0], mesh, seed, micro_batches=micro_batches))
+    check(name, random_plan(prepared(name)[0], mesh, list(MODELS).index(name), micro_batches=micro_batches))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def _capture_once(model: torch.nn.Module, invocation: Invocation, outputs: Seque
 
     def declare_input(name: str, tensor: torch.Tensor) -> torch.Tensor:
         shape, dtype = type_of(tensor)
-        source = Input(name=name, shape=shape, dtype=dtype, requires_grad=tensor.requires_grad)  # type: ignore[arg-type]
+        source = Input(name=name, shape=shape, dtype=dtype, requires_grad=tensor.requires_grad)
         sources.append(tracer.builder.source(source))
         return tracer.like(tensor, sources[-1])
 
@@ -76,6 +76,7 @@ def _capture_once(model: torch.nn.Module, invocation: Invocation, outputs: Seque
         state = _replace_state(model, tracer)
         _follow_scopes(model, tracer)
         _choose_plain_kernels(model)
+        attributes = _tensor_attributes(model)
         try:
             with tracer, following_custom_functions(tracer):
                 result, loss_value = invocation.run()
@@ -83,6 +84,7 @@ def _capture_once(model: torch.nn.Module, invocation: Invocation, outputs: Seque
                 results = {name: tracer.value_of(tensor) for name, tensor in found.items()}
         except Exception as error:
             raise _explained(error, model, tracer.builder.scope) from error
+        _refuse_hidden_state(tracer, attributes, _tensor_attributes(model))
         updates = _updates(model, tracer, state, results)
     enclosing = [name for name, module in model.named_modules() if next(module.children(), None) is not None]
     return finish([*sources, *state], results, updates, type(model).__name__[:200], enclosing)
@@ -157,9 +159,9 @@ def _replace_state(model: torch.nn.Module, tracer: Tracer) -> dict[Value, torch.
             if torch.nn.parameter.is_lazy(tensor):
                 raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
             trained = {"requires_grad": tensor.requires_grad} if kind is Parameter else {}
-            value = tracer.builder.source(kind(name=name, aliases=aliases, **type_of(tensor)._asdict(), **trained))  # type: ignore[arg-type]
+            value = tracer.builder.source(kind(name=name, aliases=aliases, **type_of(tensor)._asdict(), **trained))
             state[value] = tracer.stand_in(tensor, value)
-            state[value]._is_param = kind is Parameter  # type: ignore[attr-defined]
+            state[value]._is_param = kind is Parameter
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             table.update({key: tracer.traced(tensor) for key, tensor in table.items()})
@@ -213,6 +215,23 @@ def _updates(
     read = {value.source.name for value in ancestry([*results.values(), *updates.values()]) if value.source}
     saved = model.state_dict(keep_vars=True)
     return {name: new for name, new in updates.items() if name in read or name in saved or _reads_data(new)}
+
+
+def _tensor_attributes(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{path}.{key}".lstrip("."): item
+        for path, module in model.named_modules()
+        for key, item in vars(module).items()
+        if isinstance(item, torch.Tensor) and not item.is_complex()
+    }
+
+
+def _refuse_hidden_state(tracer: Tracer, before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> None:
+    """A plain attribute is a constant in the graph, so one that carries over to the next step would be reset."""
+    for name, tensor in before.items():
+        first = tracer.first_values.get(id(tensor))
+        if first and first.constant and name in after and tracer.value_of(after[name]) is not first:
+            raise CaptureError(f"forward reads and changes {name}, which is no buffer. Register it as one.")
 
 
 def _reads_data(value: Value) -> bool:

@@ -39,7 +39,7 @@ def following_custom_functions(tracer: Tracer) -> Iterator[None]:
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is not thread:
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
         if function is CheckpointFunction:
             return args[0](*args[2:])
         if kwargs:
@@ -57,7 +57,7 @@ def following_custom_functions(tracer: Tracer) -> Iterator[None]:
 
 def _apply(tracer: Tracer, function: Any, args: list[Any]) -> Any:
     needs = tuple(torch.is_grad_enabled() and isinstance(item, torch.Tensor) and item.requires_grad for item in args)
-    inputs = {position: args[position].contents.read() for position, needed in enumerate(needs) if needed}
+    inputs = {position: tracer.value_of(args[position]) for position, needed in enumerate(needs) if needed}
     context = _Context(needs)
     with torch.no_grad():
         if function.setup_context is _SingleLevelFunction.setup_context:
@@ -71,7 +71,7 @@ def _apply(tracer: Tracer, function: Any, args: list[Any]) -> Any:
     builder = tracer.builder
     outputs = [tracer.traced(item) for item in (result if isinstance(result, tuple) else [result])]
     seeds = {
-        position: Value("source", output.contents.read().type)
+        position: Value("source", tracer.value_of(output).type)
         for position, output in enumerate(outputs)
         if isinstance(output, torch.Tensor)
     }

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.utils.import_utils import is_kernels_available
 
 from planner.errors import CaptureError, InvalidInputError, ShardwrightError, suggestion
 from planner.frontends.hub import read_config
@@ -80,7 +80,7 @@ def _sealed() -> Iterator[None]:
         stack.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
         stack.enter_context(patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
         stack.enter_context(patch.object(transformers.PreTrainedConfig, "get_config_dict", staticmethod(refuse)))
-        if transformers.utils.is_kernels_available():
+        if is_kernels_available():
             # Merely importing some models loads a kernel from the hub's cache.
             stack.enter_context(patch.object(hub_kernels, "get_kernel_hub", refuse))
             stack.enter_context(patch("kernels.get_kernel", refuse))
@@ -109,11 +109,12 @@ def _choose_task(config: Any, model_type: str, wanted: str | None) -> str:
 
 def _build(settings: dict[str, Any], wanted_task: str | None) -> tuple[Any, str]:
     model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING_NAMES:
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise InvalidInputError(
             f"transformers {transformers.__version__} has no model_type {model_type!r:.100}, "
             "and remote code is never run."
-            f"{suggestion(str(model_type)[:100], CONFIG_MAPPING_NAMES)} For your own class, use shardwright.capture."
+            f"{suggestion(str(model_type)[:100], transformers.CONFIG_MAPPING.keys())} "
+            "For your own class, use shardwright.capture."
         )
     try:
         config = transformers.AutoConfig.for_model(**settings)

@@ -122,7 +122,7 @@ class Traced(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise CaptureError("A tensor from a finished capture was used. The model kept it outside its modules.")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({self.contents.read().type})"
 
     def __format__(self, format_spec: str) -> str:
@@ -139,7 +139,7 @@ class Traced(torch.Tensor):
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
-    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
         return self if requires_grad or not self.requires_grad else self.detach_()
 
     @property

@@ -4,9 +4,8 @@
 Here PyTorch's meta kernels give each distinct call's result type once, so a repeated layer costs only its Python.
 """
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions
@@ -20,34 +19,16 @@ from planner.frontends.constants import array_of, from_array
 from planner.frontends.pytorch import complex_numbers, opaque
 from planner.frontends.pytorch.aten import TRANSLATORS, Call
 from planner.frontends.pytorch.complex_numbers import Pair
+from planner.frontends.pytorch.outcomes import Outcome, Outcomes, mapped
 from planner.frontends.pytorch.traced import Contents, Traced, keeping_gradient, type_of
 from planner.rules.opaque import FOURIER
 from planner.rules.sources import MAX_CONSTANT_ELEMENTS
-from planner.tensors import TensorType
 
 MAX_CALLS = 400_000
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "generator")
 _CHECKS = ("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range_for_size", "_print")
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique_consecutive", "_unique2", "unique_dim", "bincount", "argwhere")
 _decompositions = cache(core_aten_decompositions)
-
-
-class _Layout(NamedTuple):
-    """What PyTorch gives for one result of a call."""
-
-    type: TensorType
-    strides: tuple[int, ...] | None
-    """None for a complex result."""
-    is_view: bool
-    is_same: bool
-
-
-def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
-    return tuple(_mapped(function, part) for part in item) if isinstance(item, list | tuple) else function(item)
-
-
-def _signature(item: Any) -> Any:
-    return (item.shape, item.stride(), item.dtype) if isinstance(item, torch.Tensor) else (type(item), item)
 
 
 def _selects_by_mask(name: str, args: Any) -> bool:
@@ -62,21 +43,17 @@ def _are_known(args: Any) -> bool:
     return all(array_of(item.contents.read()) is not None for item in tree_leaves(args) if isinstance(item, Traced))
 
 
-def _on_meta(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
-    return torch.device("meta") if isinstance(item, torch.device) else item
-
-
 class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.builder = Builder()
         self.device = device
+        self.first_values: dict[int, Value] = {}
+        """By the id of a real tensor, what it held when the model first read it."""
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._layouts: dict[Any, Any] = {}
+        self._outcomes = Outcomes()
         self._calls = 0
         self._guards: list[Value] = []
 
@@ -85,6 +62,7 @@ class Tracer(TorchDispatchMode):
 
     def stand_in(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         """Makes `value` take the place of a real tensor, by whatever route the model reaches it."""
+        self.first_values[id(tensor)] = value
         self._stand_ins[id(tensor)] = tensor, self.like(tensor, value)
         return self._stand_ins[id(tensor)][1]
 
@@ -123,8 +101,8 @@ class Tracer(TorchDispatchMode):
         if self._calls > MAX_CALLS:
             raise CaptureError(f"it runs more than {MAX_CALLS:,} ops, which is the limit. Shorten its Python loops.")
         if isinstance(func, HigherOrderOperator):
-            if func.name() != "cond":
-                raise CaptureError(f"{func.name()} takes a function, which a graph cannot hold. Use ordinary ops.")
+            if func.__name__ != "cond":
+                raise CaptureError(f"{func.__name__} takes a function, which a graph cannot hold. Use ordinary ops.")
             return self._both_branches(*args)
         name = func._opname
         if name in _CHECKS:
@@ -132,8 +110,8 @@ class Tracer(TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **(kwargs or {}))
         given = args
-        args = _mapped(self.traced, args)
-        kwargs = {key: _mapped(self.traced, item) for key, item in (kwargs or {}).items()}
+        args = mapped(self.traced, args)
+        kwargs = {key: mapped(self.traced, item) for key, item in (kwargs or {}).items()}
         if name in complex_numbers.MAKERS or (any(isinstance(item, Pair) for item in args) and name not in FOURIER):
             with self:
                 return complex_numbers.on_parts(func, args, kwargs)
@@ -180,9 +158,9 @@ class Tracer(TorchDispatchMode):
                 ]
                 return func(args[0], [index for part in parts for index in part])
         if func._opname == "repeat_interleave" and len(args) > 1:
-            x, counts, dim = (*args, None)[:3]
+            x, counts, *given = args
             with self:
-                x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+                x, dim = (x, given[0]) if given and given[0] is not None else (x.flatten(), 0)
                 return x.index_select(dim, torch.repeat_interleave(counts.expand(x.shape[dim])))
         if not _are_known(args):
             raise CaptureError(
@@ -192,8 +170,8 @@ class Tracer(TorchDispatchMode):
         return self._run_for_real(func, args, kwargs)
 
     def _run_for_real(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        real = _mapped(lambda item: torch.from_numpy(item.numpy()) if isinstance(item, Traced) else item, args)
-        return _mapped(self.traced, func(*real, **{key: item for key, item in kwargs.items() if key != "device"}))
+        real = mapped(lambda item: torch.from_numpy(item.numpy()) if isinstance(item, Traced) else item, args)
+        return mapped(self.traced, func(*real, **{key: item for key, item in kwargs.items() if key != "device"}))
 
     def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any], given: Any) -> Any:
         name = func._opname
@@ -229,15 +207,15 @@ class Tracer(TorchDispatchMode):
                     return self._decomposed(func, args, kwargs)
         if not translator and not opaque.can_run(func):
             return self._decomposed(func, args, kwargs)
-        layouts = self._layout(func, args, kwargs)
-        if isinstance(layouts, _Layout) and layouts.is_same and not func._schema.is_mutable and name != "detach":
+        outcomes = self._outcomes.of(func, args, kwargs)
+        if isinstance(outcomes, Outcome) and outcomes.is_same and not func._schema.is_mutable and name != "detach":
             return args[0]
-        several = not isinstance(layouts, _Layout)
-        listed = layouts if several else [layouts]
+        several = not isinstance(outcomes, Outcome)
+        listed = [outcomes] if isinstance(outcomes, Outcome) else outcomes
         strides = args[0].stride() if args and isinstance(args[0], Traced) else ()
-        call = Call(self.builder, [layout.type for layout in listed], name, func._overloadname, strides)
-        values = _mapped(self._read, args)
-        options = {key: _mapped(self._read, item) for key, item in kwargs.items() if key not in _PLACEMENT}
+        call = Call(self.builder, [outcome.type for outcome in listed], name, func._overloadname, strides)
+        values = mapped(self._read, args)
+        options = {key: mapped(self._read, item) for key, item in kwargs.items() if key not in _PLACEMENT}
         results = translator(call, *values, **options) if translator else None
         if results is None:
             if not opaque.can_run(func):
@@ -246,13 +224,13 @@ class Tracer(TorchDispatchMode):
         for position, new in call.writes.items():
             self._write(args[position], new)
         wrapped = []
-        for layout, value in zip(listed, [results] if isinstance(results, Value) else results, strict=True):
-            assert value.shape == layout.type.shape, f"{func.name()} gives {layout.type}, not {value.type}"
-            parent = args[0].contents if layout.is_view and not self._guards else None
-            result = self.wrap(self.builder.cast(value, layout.type.dtype), layout.strides, parent)
-            wrapped.append(self._as_complex(result) if layout.strides is None else result)
+        for outcome, value in zip(listed, [results] if isinstance(results, Value) else results, strict=True):
+            assert value.shape == outcome.type.shape, f"{func.name()} gives {outcome.type}, not {value.type}"
+            parent = args[0].contents if outcome.is_view and not self._guards else None
+            result = self.wrap(self.builder.cast(value, outcome.type.dtype), outcome.strides, parent)
+            wrapped.append(self._as_complex(result) if outcome.strides is None else result)
         if func._schema.is_mutable:
-            self._write(args[0], wrapped[0].contents.read())
+            self._write(args[0], self.value_of(wrapped[0]))
             return args[0]
         return (wrapped if len(func._schema.returns) == 1 else tuple(wrapped)) if several else wrapped[0]
 
@@ -269,30 +247,3 @@ class Tracer(TorchDispatchMode):
                 "If it is pure, give it a rule with shardwright.register_rule."
             )
         return result
-
-    def _layout(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        key = (func, _mapped(_signature, args), tuple(kwargs), _mapped(_signature, tuple(kwargs.values())))
-        if key not in self._layouts:
-            self._layouts[key] = _layout_on_meta(func, args, kwargs)
-        return self._layouts[key]
-
-
-def _layout_on_meta(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    args = _mapped(_on_meta, args)
-    kwargs = {key: _mapped(_on_meta, item) for key, item in kwargs.items() if key != "generator"}
-    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
-        kwargs |= {"device": torch.device("meta"), "pin_memory": None}
-    first = args[0] if args and isinstance(args[0], torch.Tensor) and not func._schema.is_mutable else None
-    # A real kernel may leave other strides than the meta kernel, so a view that works there must not fail here.
-    is_view = func is torch.ops.aten.view.default
-    results = torch.ops.aten.reshape.default(*args) if is_view else func(*args, **kwargs)
-
-    def layout(result: torch.Tensor) -> _Layout:
-        aliased = first is not None and (is_view or torch._C._is_alias_of(result, first))
-        if result.is_complex():
-            if func._opname not in FOURIER:
-                raise CaptureError(f"{func._opname} gives complex numbers, which is not supported. Use real pairs.")
-            return _Layout(type_of(result), None, False, False)
-        return _Layout(type_of(result), result.stride(), aliased, result is first)
-
-    return layout(results) if isinstance(results, torch.Tensor) else [layout(result) for result in results]

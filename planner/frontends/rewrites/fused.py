@@ -13,11 +13,11 @@ _MAX_DEPTH = 8
 
 
 class _Part(NamedTuple):
-    """One of `count` equal parts of the last dim of `whole`, seen through `views`, each with its own cut dim."""
+    """One of `total` equal parts of the last dim of `whole`, seen through `views`, each with its own cut dim."""
 
     whole: Value
     position: int
-    count: int
+    total: int
     views: tuple[tuple[Value, int], ...]
 
 
@@ -74,7 +74,7 @@ def split_projections(results: Sequence[Value]) -> Override:
 
     def only_in_parts(value: Value, count: int) -> bool:
         return value not in results and all(
-            parts[reader].count == count
+            parts[reader].total == count
             if reader in parts
             else reader.op in ("reshape", "transpose") and only_in_parts(reader, count)
             for reader in readers[value]
@@ -82,9 +82,9 @@ def split_projections(results: Sequence[Value]) -> Override:
 
     def override(builder: Builder, value: Value, rebuilt: Mapping[Value, Value]) -> Value | None:
         part = parts.get(value)
-        if not part or not _is_projection(part.whole, readers) or not only_in_parts(part.whole, part.count):
+        if not part or not _is_projection(part.whole, readers) or not only_in_parts(part.whole, part.total):
             return None
-        width = part.whole.shape[-1] // part.count
+        width = part.whole.shape[-1] // part.total
 
         def cut_weight(x: Value, axis: int) -> Value:
             if x.op in ("cast", "detach"):
@@ -102,7 +102,7 @@ def split_projections(results: Sequence[Value]) -> Override:
 
         result = cut(part.whole)
         for view, axis in part.views:
-            shape = [size // part.count if dim == axis else size for dim, size in enumerate(view.shape)]
+            shape = [size // part.total if dim == axis else size for dim, size in enumerate(view.shape)]
             result = builder.reshape(result, shape) if view.op == "reshape" else builder.like(view, result)
         return result
 

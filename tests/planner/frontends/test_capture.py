@@ -325,6 +325,14 @@ def test_what_cannot_be_followed_is_refused_by_name(function, message):
     assert not torch.compiler.is_exporting()
 
 
+def test_state_outside_buffers_is_refused():
+    model = Function(lambda x: x * model.steps.add_(1))
+    model.steps = torch.zeros(())
+    with pytest.raises(CaptureError, match="changes steps, which is no buffer"):
+        capture(model, X)
+    assert model.steps == 0
+
+
 def test_a_parameter_that_forward_changes_is_refused():
     model = nn.Linear(4, 4)
     model.register_forward_pre_hook(lambda module, _: module.weight.data.clamp_(-1, 1) is None or None)

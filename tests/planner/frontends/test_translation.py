@@ -246,10 +246,14 @@ def test_a_write_reaches_every_view_of_its_tensor():
     check(function, *floats(X))
 
 
-def test_picking_one_token_per_sample_does_not_index_the_batch():
-    graph = check(lambda x, last: x[torch.arange(3), last], *floats(X), torch.tensor([3, -1, 0]))
-    assert "gather" in kinds(graph)
-    assert "arange" not in kinds(graph)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, last: x[torch.arange(3), last], lambda x, last: assign(x, (torch.arange(3), last), 2 * x[:, 0])],
+)
+def test_one_token_per_sample_is_read_or_written_without_indexing_the_batch(function):
+    graph = check(function, *floats(X), torch.tensor([3, -1, 0]))
+    assert "aten" not in kinds(graph)
+    assert not any(op.op == "arange" and op.attrs["length"] == 3 for op in graph.ops)
 
 
 def random_step(draw, x, other):

@@ -7,7 +7,7 @@ from typing import Any
 from planner.errors import CaptureError
 from planner.frontends.builder import Value
 from planner.frontends.constants import array_of, progression
-from planner.frontends.picking import pick
+from planner.frontends.picking import pick, wrapped
 from planner.frontends.pytorch.aten.registry import Call, translates
 from planner.frontends.pytorch.traced import overwrite_slice
 
@@ -94,7 +94,7 @@ def index_put(
     given = [(dim, item) for dim, item in enumerate(indices) if item]
     (dim, first), new = given[0], call.tensor(new)
     if len(given) > 1:
-        return None
+        return _put_one_per_row(call, x, indices, new, accumulate)
     if first.dtype == "bool":
         after = x.rank - dim - first.rank
         if math.prod(new.shape[: max(new.rank - after, 0)]) != 1:
@@ -111,6 +111,22 @@ def index_put(
         return None
     new = builder.expand(new, (*x.shape[:dim], first.size, *x.shape[dim + 1 :]))
     return overwrite_slice(builder, x, new, dim, found[1], found[2])
+
+
+def _put_one_per_row(
+    call: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool
+) -> Value | None:
+    """`x[arange(batch), places] = new` as a choice per element, which keeps the samples apart."""
+    builder, (rows, places, *others) = call.builder, indices
+    if others or not rows or not places or not rows.shape == places.shape == x.shape[:1] or places.dtype == "bool":
+        return None
+    if progression(array_of(rows)) != (0, 0, 1):
+        return None
+    places = builder.reshape(wrapped(builder, places, x.shape[1]), (-1,) + (1,) * (x.rank - 1))
+    new = builder.with_rank(new, x.rank - 1)
+    new = builder.reshape(new, (new.shape[0], 1, *new.shape[1:]))
+    chosen = call.op("eq", places, builder.arange(x.shape[1], 1, x.rank))
+    return call.op("where", chosen, call.op("add", x, new) if accumulate else new, x)
 
 
 @translates("slice_scatter")

@@ -54,7 +54,8 @@ def arg_extremum(call: Call, x: Value, dim: int | None = None, keepdim: bool = F
 def variance(call: Call, x: Value, *args: Any, correction: float | None = None, keepdim: bool = False) -> list[Value]:
     if call.overload == "default":
         args = (None, *args)
-    dims, unbiased, keepdim = (*args, *(None, True, keepdim)[len(args) :])
+    given: list[Any] = [*args, *(None, True, keepdim)[len(args) :]]
+    dims, unbiased, keepdim = given
     found = _reduce(call, "var", x, dims, keepdim, correction=int(unbiased) if correction is None else correction)
     results = [
         call.op("sqrt", found) if call.name.startswith("std") else found,

@@ -77,7 +77,8 @@ def exponential(call: Call, x: Value, rate: float = 1.0) -> Value:
 
 @translates("randint randint_like")
 def randint(call: Call, *args: Any, **options: Any) -> Value:
-    low, high = (0, *(arg for arg in args if isinstance(arg, int)))[-2:]
+    bounds = [arg for arg in args if isinstance(arg, int)]
+    low, high = bounds if len(bounds) == 2 else (0, bounds[0])
     return call.op("floor", _scaled(call, call.op("random", shape=call.shape, dtype="float64"), high - low, low))
 
 
