@@ -60,7 +60,7 @@ def test_a_tied_weight_is_pinned_by_any_of_its_names():
     [
         (
             {"*.weight": ROWS, "*.up.weight": COLUMNS},
-            r"layers.0.up.weight: the pins '\*.weight' and '\*.up.weight' disagree",
+            r"layers.0.up.weight: the pins '\*.up.weight' and '\*.weight' disagree",
         ),
         ({"layers.0.upp": ROWS}, "matches no tensor or op. Did you mean 'layers.0.up'"),
         ({"*.weight": [[2, 2]]}, "matches no op"),
