@@ -107,10 +107,7 @@ class Attention:
     ) -> Tensor:
         dropout, is_causal = self.dropout if draws.dropout else 0.0, self.causal and bias is None
         if is_causal and block.queries[0] > 0:
-            # It imports the whole compiler stack, which would slow every rank's start.
-            from torch.nn.attention.bias import causal_lower_right
-
-            bias, is_causal = causal_lower_right(query.shape[2], key.shape[2]), False
+            bias, is_causal = _causal_from_the_end(query.shape[2], key.shape[2]), False
         with draws.as_default(self._score_spans(block), query.device) if dropout else nullcontext():
             return scaled_dot_product_attention(
                 query, key, value, bias, dropout, is_causal, scale=self.scale, enable_gqa=key.shape[1] != query.shape[1]
@@ -203,6 +200,17 @@ class Attention:
             return self._dropped(draws, block, self._probabilities(block, query, key, value, bias)) @ value
         is_causal = self.causal and bias is None
         return scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, scale=self.scale)
+
+
+def _causal_from_the_end(queries: int, keys: int) -> Tensor:
+    """Tells the GPU kernels that the last query sees the last key."""
+    # It imports the whole compiler stack, which would slow every rank's start.
+    from torch.nn.attention.bias import causal_lower_right
+
+    # Given the sizes, the constructor would allocate an unused [2, queries, keys] tensor on the host.
+    marker = causal_lower_right(0, 0)
+    marker.seq_len_q, marker.seq_len_kv = queries, keys
+    return marker
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Keeps autograd's graph of one call without the call's operands and result, which are handed back for the backward."""
+"""Keeps autograd's graph of an attention call without its operands and result, which the backward hands back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class _Saved:
     strides: Sequence[int]
     operand: int | None = None
     """What it is a view of, if it was let go."""
+    swapped: bool = False
+    """Some attention kernels save their operands with dims 1 and 2 swapped."""
 
 
 class Recording:
@@ -48,9 +51,9 @@ class Recording:
         self._results = [result.detach()]
         operands = (*inputs, result)
         self._saved, self._strides = saved, [operand.stride() for operand in operands]
-        for entry in saved:
-            entry.operand = next((place for place, x in enumerate(operands) if _is_broadcast_of(entry, x)), None)
-            entry.tensor = entry.tensor if entry.operand is None else None
+        for entry, (place, operand), swapped in product(saved, enumerate(operands), (False, True)):
+            if entry.tensor is not None and _is_broadcast_of(entry, operand.transpose(1, 2) if swapped else operand):
+                entry.tensor, entry.operand, entry.swapped = None, place, swapped
 
     def take_result(self) -> Tensor:
         return self._results.pop()
@@ -62,7 +65,7 @@ class Recording:
                 operand = operands[entry.operand]
                 if operand.stride() != self._strides[entry.operand]:
                     operand = _with_strides(operand, self._strides[entry.operand])
-                entry.tensor = operand.expand(entry.shape)
+                entry.tensor = (operand.transpose(1, 2) if entry.swapped else operand).expand(entry.shape)
         edges = [edge for edge in self._inputs if edge]
         found = iter(torch.autograd.grad([self._output], edges, [upstream]))
         for entry in self._saved:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from planner.layouts.links import Links
 from planner.layouts.mesh import Mesh
 from planner.layouts.routes import route
 from planner.tensors import TensorType
+from spmd_runtime.communication import distributed
 from spmd_runtime.communication.communicator import converse
 from spmd_runtime.communication.distributed import Distributed
 from spmd_runtime.communication.moves import Reshard, device_groups, local_move, transfer
@@ -127,6 +129,9 @@ def on_real_rank(plans, moves, progress):
     """For `run_on_local_ranks`."""
     device, torch.backends.cudnn.allow_tf32 = local_device(), False
     kinds = check_moves(Distributed(), device, moves)
+    # Gloo also has the calls that we make on NCCL, so their arguments are tested among several ranks without GPUs.
+    with mock.patch.object(distributed, "start_on_gloo", distributed.start_on_nccl):
+        check_moves(Distributed(), device, moves // 3)
     for plan in plans:
         check_plan(Distributed(), device, plan)
     return kinds, dist.get_backend(), device.type
