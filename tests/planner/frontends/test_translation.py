@@ -113,6 +113,7 @@ CALLS = [
     call(lambda x: (F.embedding_bag(INDICES, x[0]), F.embedding_bag(INDICES.flatten(), x[0], torch.tensor([0, 1, 4])))),
     call(lambda x: (x[0].clone().fill_diagonal_(2), (y := x * 2).diagonal(0, 1, 2).mul_(3), y)),
     call(lambda x, w: F.bilinear(x, x, w), X, (2, 6, 6)),
+    call(lambda x: x.as_strided((3, 7, 6), (24, 3, 1))),
     call(lambda x: F.embedding(INDICES, x[0], padding_idx=1)),
     call(
         lambda x, w, b: (F.linear(x, w, b), torch.addmm(b, x[0], w.T, alpha=2), x @ w[0], w[0] @ x.mT, b.outer(b)),

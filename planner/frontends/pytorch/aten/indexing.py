@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from planner.errors import CaptureError
@@ -81,8 +82,14 @@ def as_strided(
         step = stride // call.strides[dim]
         last[dim] += (size - 1) * step
         indices[dim] = call.op("add", indices[dim], call.op("mul", builder.arange(size, axis, len(shape)), scalar=step))
-    if offset is not None or any(index >= size for index, size in zip(last, x.shape, strict=True)):
+    if offset is not None:
         return None
+    for dim in (dim for dim, size in enumerate(x.shape) if last[dim] >= size):
+        # A window runs on into the next row, so the rows become one dim.
+        if not dim or call.strides[dim - 1] != call.strides[dim] * x.shape[dim]:
+            return None
+        merged = builder.reshape(x, (*x.shape[: dim - 1], -1, *x.shape[dim + 1 :]))
+        return as_strided(replace(call, strides=call.strides[: dim - 1] + call.strides[dim:]), merged, shape, strides)
     return builder.expand(pick(builder, x, indices), shape)
 
 
