@@ -94,6 +94,8 @@ def measure(device: torch.device, devices_per_node: int, effort: Effort, progres
     largest_bytes = -int(stopwatch.slowest(-largest_bytes))  # The least of any rank: all must climb the same ladders.
     kernels = KernelProbes(stopwatch, effort.dtype, effort.longest_kernel_s, largest_bytes)
     links = LinkProbes(stopwatch, devices_per_node, effort.longest_collective_s, largest_bytes)
+    # Connecting also sets up the allocator as for a run, which changes the kernels' times.
+    links.communicator.connect([], [], device)
     groups = groups_to_time(dist.get_world_size() // devices_per_node, devices_per_node)
     one_pass: list[tuple[str, Callable[[], Iterator[Timing]]]] = [
         ("Elementwise kernels", kernels.streams),

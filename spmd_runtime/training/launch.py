@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -129,11 +130,14 @@ def _run_this_rank(job: _Job, progress: Progress, should_stop: Callable[[], bool
         if job.outputs_path:
             progress("Writing the outputs", 0.9)
             _write_outputs(trainer, batch, job.outputs_path)
-        # In a step of its own, after the weights are written, because profiling slows it.
+        # In steps of their own, after the weights are written, because profiling slows them.
         progress("Measuring memory", 0.95)
-        peak_bytes = peak_memory_bytes(step, device, job.trace_path if trainer.rank == 0 else None)
+        peak_bytes = peak_memory_bytes(step, device)
         if device.type == "cpu":
             peak_bytes -= _unread_bytes(plan, batch)
+        if job.trace_path:
+            with trainer.executor.trace(job.trace_path) if trainer.rank == 0 else nullcontext():
+                step()
         figures = from_all((statistics.median(times_s[1:] or times_s), peak_bytes))
         return RunReport(
             steps=job.steps,
