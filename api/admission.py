@@ -4,11 +4,10 @@ import hashlib
 import json
 import threading
 from importlib.metadata import version
-from typing import IO, Annotated
+from typing import IO
 
 import anyio
 from cachetools import LRUCache, cached
-from pydantic import FailFast, Field
 
 import cost_models
 from api.documents import parse_json
@@ -16,7 +15,6 @@ from api.messages import Job
 from api.settings import MIB
 from api.store.jobs import JobStore
 from planner.errors import InvalidInputError
-from planner.graph.schema import MAX_OPS, Buffer, Graph, Input, Op, Parameter
 from planner.plan import FORMAT_VERSION, PLANNER_VERSION
 from planner.request import Request
 from planner.schema import validate
@@ -25,22 +23,6 @@ RELEASE = f"{version('shardwright')} format {FORMAT_VERSION} planner {PLANNER_VE
 MAX_CONFIG_BYTES = 4 * MIB
 SMALL_BODY_BYTES = MIB // 4
 _KEYS_REMEMBERED = 10_000
-
-
-_FIRST_ERROR = FailFast(), Field(max_length=MAX_OPS)
-
-
-class _Graph(Graph):
-    """Stops at the first bad entry of a list. An error takes a kilobyte, and a body could hold millions."""
-
-    inputs: Annotated[tuple[Input, ...], *_FIRST_ERROR] = ()
-    parameters: Annotated[tuple[Parameter, ...], *_FIRST_ERROR] = ()
-    buffers: Annotated[tuple[Buffer, ...], *_FIRST_ERROR] = ()
-    ops: Annotated[tuple[Op, ...], *_FIRST_ERROR]
-
-
-class _Request(Request):
-    graph: _Graph | None = None
 
 
 class Admission:
@@ -63,7 +45,7 @@ class Admission:
 
 
 def read_request(body: bytes) -> Request:
-    request = validate(_Request, parse_json(body))
+    request = validate(Request, parse_json(body))
     if request.model and request.model.name is not None:
         raise InvalidInputError(
             "model.name: the service reads no folder and no hub. Send the content of the model's config.json as "

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from planner.request import Request as Request
     from planner.request import Training as Training
     from shardwright.client import Client as Client
+    from shardwright.connection import ServiceError as ServiceError
     from shardwright.local import plan as plan
     from shardwright.sweeping import sweep as sweep
     from spmd_runtime.simulation import simulate as simulate
@@ -58,6 +59,7 @@ _HOMES = {
     "Plan": ("planner.plan", None),
     "Recipe": ("planner.request", None),
     "Request": ("planner.request", None),
+    "ServiceError": ("shardwright.connection", None),
     "Trainer": ("spmd_runtime.training.trainer", "torch"),
     "Training": ("planner.request", None),
     "alternatives": ("planner.reports.alternatives", None),

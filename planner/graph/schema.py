@@ -57,11 +57,12 @@ class Op(Schema):
 
 
 class Graph(Schema):
-    inputs: tuple[Input, ...] = Field((), max_length=MAX_OPS)
-    parameters: tuple[Parameter, ...] = Field((), max_length=MAX_OPS)
-    buffers: tuple[Buffer, ...] = Field((), max_length=MAX_OPS)
-    ops: tuple[Op, ...] = Field(max_length=MAX_OPS)
-    outputs: tuple[Name, ...] = Field(min_length=1, max_length=MAX_OPS)
+    # Each list stops at its first bad entry: an error takes a kilobyte, and a graph could hold millions.
+    inputs: tuple[Input, ...] = Field((), max_length=MAX_OPS, fail_fast=True)
+    parameters: tuple[Parameter, ...] = Field((), max_length=MAX_OPS, fail_fast=True)
+    buffers: tuple[Buffer, ...] = Field((), max_length=MAX_OPS, fail_fast=True)
+    ops: tuple[Op, ...] = Field(max_length=MAX_OPS, fail_fast=True)
+    outputs: tuple[Name, ...] = Field(min_length=1, max_length=MAX_OPS, fail_fast=True)
     name: str | None = Field(None, max_length=200, description="What reports call the model.")
 
     @property
