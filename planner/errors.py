@@ -44,11 +44,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
+def needing_extra(extra: str, what: str = "This") -> Iterator[None]:
     """Around imports that an optional dependency serves."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"This needs {error.name}, from the `{extra}` extra. In the checkout, run: pip install '.[{extra}]'"
+            f"{what} needs {error.name}, from the `{extra}` extra. In the checkout, run: pip install '.[{extra}]'"
         ) from None

@@ -5,6 +5,7 @@ Each name is imported on first use, so that importing the package loads neither 
 
 from contextlib import nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from planner.errors import (
@@ -103,4 +104,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_HOMES})
+    """Only what can be imported, since `help` reads every name. These extras bear the name of their module."""
+    return sorted({*__all__, *(name for name, (_, extra) in _HOMES.items() if not extra or find_spec(extra))})

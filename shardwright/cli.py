@@ -1,6 +1,7 @@
 """The `shardwright` command. Exit status: 0 done, 1 failed or cannot fit, 2 bad input."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -28,6 +29,21 @@ for command in (
     worker.worker,
 ):
     app.command()(command)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(version("shardwright"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Prints the release.")] = False,
+) -> None:
+    """Options that come before a command."""
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from planner.errors import InvalidInputError, MissingExtraError
+from planner.errors import InvalidInputError, needing_extra
 from planner.files import read_document
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)(@(?P<revision>[\w./-]+))?")
@@ -28,12 +28,8 @@ def _download(source: str) -> Path:
     name = _HUB_NAME.fullmatch(source)
     if not name or source.endswith((".json", ".yaml", ".yml")):
         raise InvalidInputError(f"There is no file or folder {source}.")
-    try:
+    with needing_extra("hf", f"There is no file or folder {source}, and reading it from the hub"):
         from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise MissingExtraError(
-            f"There is no file or folder {source}. To read it from the hub, pip install 'shardwright[hf]'."
-        ) from None
     try:
         return Path(hf_hub_download(name["repository"], "config.json", revision=name["revision"]))
     except Exception as error:

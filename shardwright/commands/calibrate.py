@@ -1,14 +1,13 @@
 """`shardwright calibrate`: writes a cluster file from measurements."""
 
 import codecs
-import importlib.util
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from planner.errors import InvalidInputError, MissingExtraError
+from planner.errors import InvalidInputError, needing_extra
 
 if TYPE_CHECKING:
     from cost_models import Cluster, Device
@@ -66,12 +65,11 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 
 
 def _measure(ranks: int | None, show_progress: bool) -> "Cluster":
-    if importlib.util.find_spec("torch") is None:
-        raise MissingExtraError("Measuring needs PyTorch. Install it with: pip install 'shardwright[torch]'")
     from rich.console import Console
     from rich.progress import Progress
 
-    from spmd_runtime import calibration
+    with needing_extra("torch", "Measuring"):
+        from spmd_runtime import calibration
 
     # Drawn rarely, because drawing takes time from the ranks that are being timed.
     with Progress(console=Console(stderr=True), disable=not show_progress, refresh_per_second=2) as bar:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -97,7 +98,8 @@ def test_planning_needs_neither_torch_nor_the_service_and_ignores_a_users_api_fo
     script = f"""
 import sys
 sys.modules["torch"] = sys.modules["fastapi"] = None
-import shardwright
+import inspect, shardwright
+assert "plan" in dict(inspect.getmembers(shardwright))
 shardwright.explain(shardwright.plan({REQUEST!r}))
 try:
     shardwright.simulate
@@ -105,3 +107,7 @@ except shardwright.MissingExtraError as error:
     print(error)
 """
     assert "pip install '.[torch]'" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+
+
+def test_version(run):
+    assert run("unused", "", command="--version") == (0, f"{version('shardwright')}\n")
