@@ -19,6 +19,7 @@ from planner.errors import InvalidInputError, RunError
 from spmd_runtime.training.local_ranks import run_on_local_ranks
 from tests.spmd_runtime.training.models import ADAMW, OneDevice, assert_close, batches, decoder, plan_for, train
 from tests.spmd_runtime.training.pool import on_ranks
+from tests.support import random_plan
 
 DATA = batches(8)
 SAVED = Path(__file__).with_name("saved")
@@ -170,3 +171,20 @@ def test_a_checkpoint_of_something_else_is_refused(one_rank):
     trainer = start()[0]
     with pytest.raises(InvalidInputError, match=r"saved with \['AdamW', 'MultiStepLR'\]"):
         trainer.load(SAVED, trainer.optimizer(SGD))
+
+
+@on_ranks(2)
+def train_under_each(folder, plans):
+    curve = []
+    for plan, batch in zip(plans, DATA, strict=False):
+        trainer, optimizer, scheduler = start(plan=plan)
+        trainer.load(folder, optimizer, scheduler, missing_ok=True)
+        curve += train(trainer, optimizer, [batch], scheduler)
+        trainer.save(folder, optimizer, scheduler, keep=1)
+    return curve
+
+
+def test_every_step_under_another_random_plan_continues_the_curve(tmp_path):
+    graph = shardwright.capture(decoder(), DATA[0])
+    plans = [random_plan(graph, (2,), seed, micro_batches=1 + seed % 2) for seed in range(5)]
+    assert_close(train_under_each(tmp_path, plans), reference_curve()[:5])
