@@ -7,6 +7,7 @@ field. Where rows have those fields, the errors are printed.
 """
 
 import argparse
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -57,4 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Looking through PyTorch's objects for cycles would take a good part of the time.
+    gc.set_threshold(500_000, 50, 50)
     sys.exit(main())

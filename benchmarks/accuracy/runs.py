@@ -76,7 +76,7 @@ class Run:
         return Prediction(estimate.step_time_s, estimate.peak_memory_bytes + int(unused_bytes), estimate.fits)
 
     def hf_config(self) -> dict[str, Any]:
-        """Llama, or else BioGPT, which is GPT-2 in its layers, with separate projections for queries, keys and values."""
+        """Llama, or else BioGPT, which is GPT-2 with separate projections for queries, keys and values."""
         row, is_gated = self.row, self.row.get("gated_mlp", False)
         config = {
             "dtype": "float16" if re.search(r"fp16|(?<!b)float16|half", row.get("precision", "")) else "bfloat16",
