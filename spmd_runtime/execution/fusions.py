@@ -37,12 +37,12 @@ def fuse_products(resolver: Resolver, entries: Sequence[Entry], first: bool) -> 
                 # The bias may be made in between, and so may a reader of the product's other gradient.
                 place, other = (later, at) if isinstance(step, Compute) else (at, later)
                 fused[place], fused[other] = Entry((step, *follower.steps), entry.freed + follower.freed, run), None
-            if run or not _may_pass(step, entry, follower):
+            if run or not _may_pass(step, follower):
                 break
     return [entry for entry in fused if entry]
 
 
-def _may_pass(step: Compute | Gradient, entry: Entry, between: Entry) -> bool:
+def _may_pass(step: Compute | Gradient, between: Entry) -> bool:
     (other,) = between.steps
     if isinstance(step, Gradient):
         return isinstance(other, Combine) and step.gradients[1] not in other.inputs
@@ -75,15 +75,14 @@ def _accumulated(resolver: Resolver, step: Gradient, accumulate: Step) -> Run | 
     ):
         return None
     sites, (of_a, _), total = resolver.sites(step), step.gradients, accumulate.total
-    adders = [accumulating(site, resolver.dtype(total)) for site in sites]
-    if accumulate.input not in resolver.disposable or not all(adders):
+    if accumulate.input not in resolver.disposable or resolver.dtype(total) != resolver.dtype(accumulate.input):
         return None
     others = [passes_for(replace(site, wanted=(site.wanted[0], False))).backward for site in sites]
-    work = list(zip(resolver.slots, adders, others, strict=True))
+    work = list(zip(resolver.slots, map(accumulating, sites), others, strict=True))
 
     def run() -> None:
         for slots, add, backward in work:
-            assert add and backward
+            assert backward
             saved = [None if value is None else slots[value] for value in step.saved]
             add(slots[total], slots[step.upstream], saved[0])
             if of_a is not None:

@@ -64,19 +64,12 @@ def with_bias(site: Site) -> Pass:
     return lambda a, b, bias: torch.addmm(bias, a.reshape(flat), b.t() if transposed else b).view(shape)
 
 
-def accumulating(site: Site, dtype: torch.dtype) -> Pass | None:
-    """Adds the weight's gradient to a total of the given dtype within the product, if PyTorch has a kernel for it."""
-    widens = dtype != site.dtype(1)
-    if widens and (site.device.type != "cuda" or dtype != torch.float32):
-        return None
+def accumulating(site: Site) -> Pass:
+    """Adds the weight's gradient to a total of its own dtype, within the product."""
     transposed, rows = site.rule.attrs["transpose_b"], math.prod(site.shape(0)[:-1])
 
     def add(total: Tensor, upstream: Tensor, a: Tensor) -> None:
         upstream, a = upstream.reshape(rows, upstream.shape[-1]), a.reshape(rows, a.shape[-1])
-        left, right = (upstream.t(), a) if transposed else (a.t(), upstream)
-        if widens:
-            torch.addmm(total, left, right, out_dtype=dtype, out=total)
-        else:
-            total.addmm_(left, right)
+        total.addmm_(*((upstream.t(), a) if transposed else (a.t(), upstream)))
 
     return add
