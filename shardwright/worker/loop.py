@@ -3,7 +3,6 @@
 import json
 import logging
 import socket
-import tempfile
 import threading
 import uuid
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from planner.plan import Plan
 from shardwright.connection import Connection, ServiceError
 from shardwright.worker.lease import Lease
 from spmd_runtime.training.launch import local_capacity, run_plan
+from spmd_runtime.training.scratch import remove_abandoned_folders, scratch_folder
 
 _LEASE_POLL_S = 3
 _RECONNECT_S = 1
@@ -48,6 +48,7 @@ class Worker:
     def work(self) -> None:
         """Returns once `stopping` is set, having given back the run that it held."""
         logger.info("Offering %d x %s to %s", self._capacity.count, self._capacity.device, self._connection.url)
+        remove_abandoned_folders()
         try:
             while not self.stopping.is_set():
                 if granted := self._persist(self._ask_for_a_run):
@@ -67,8 +68,8 @@ class Worker:
     def _serve(self, lease: Lease) -> None:
         logger.info("Run %s of plan %s started", lease.job_id, lease.plan_id)
         try:
-            with tempfile.TemporaryDirectory(prefix="shardwright-run-") as folder:
-                self._tell(lease, "result", self._run(lease, Path(folder)))
+            with scratch_folder() as folder:
+                self._tell(lease, "result", self._run(lease, folder))
             logger.info("Run %s succeeded", lease.job_id)
         except Exception as error:
             if lease.lost:

@@ -28,6 +28,8 @@ class Communicator(ABC):
     world_size: int
     ranks: Sequence[int]
     """Those in this process."""
+    receives_early = False
+    """Whether a send occupies the device until it is received, so that a pipeline must `expect` its messages."""
 
     @abstractmethod
     def connect(self, groups: Iterable[Group], channels: Iterable[Channel], device: torch.device) -> None:
@@ -40,6 +42,10 @@ class Communicator(ABC):
     @abstractmethod
     def send(self, channel: Channel, tensor: Tensor) -> None:
         """Does not wait for the receiver."""
+
+    def expect(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        """Starts to receive the channel's next message, which a later `receive` gives."""
+        raise NotImplementedError
 
     @abstractmethod
     def receive(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor: ...

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,23 +28,26 @@ class Distributed(Communicator):
         self._groups = _process_groups.setdefault(dist.group.WORLD, {})
         self._nccl = False
         self._to_self: defaultdict[Channel, deque[Tensor]] = defaultdict(deque)
+        self._expected: defaultdict[Channel, deque[tuple[Any, Tensor]]] = defaultdict(deque)
         self._gpu_sends: list[tuple[Any, Tensor]] = []
         self._host_sends: list[threading.Thread] = []
         self._failures: list[Exception] = []
 
     def connect(self, groups: Iterable[Group], channels: Iterable[Channel], device: torch.device) -> None:
-        self._nccl = device.type == "cuda" and "nccl" in dist.get_backend_config()
+        self._nccl = backend_for(device) == "nccl"
+        self.receives_early |= self._nccl
+        timeout = _default_timeout(device if self._nccl else torch.device("cpu"))
         if device.type == "cpu":
             keep_freed_memory()
         for group in groups:
             if 1 < len(group) < self.world_size and (group, None, 0) not in self._groups:
-                self._groups[group, None, 0] = dist.new_group(list(group))
+                self._groups[group, None, 0] = dist.new_group(list(group), timeout)
         for channel in channels:
             if channel.sender == channel.receiver or (key := _key(channel)) in self._groups:
                 continue
             # NCCL ignores tags and runs a communicator's sends and receives in order. With a group for each channel,
             # a send that waits for its receiver holds up nothing else.
-            self._groups[key] = dist.new_group(list(key[0]))
+            self._groups[key] = dist.new_group(list(key[0]), timeout)
             # NCCL connects on first use, and blocks until the peer does too. Here all ranks do that in one order.
             if self.ranks[0] == channel.sender:
                 self.send(channel, torch.zeros(1, device=device))
@@ -98,12 +102,19 @@ class Distributed(Communicator):
         except RuntimeError as error:
             self._failures.append(error)
 
+    def expect(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        tensor = torch.empty(shape, dtype=dtype, device=device if self._nccl else "cpu")
+        work = dist.irecv(as_bytes(tensor), channel.sender, self._groups[_key(channel)]) if tensor.numel() else None
+        self._expected[channel].append((work, tensor))
+
     def receive(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         if channel.sender == channel.receiver:
             return self._to_self[channel].popleft()
-        tensor = torch.empty(shape, dtype=dtype, device=device if self._nccl else "cpu")
-        if tensor.numel():
-            dist.recv(as_bytes(tensor), channel.sender, self._groups[_key(channel)])
+        if not self._expected[channel]:
+            self.expect(channel, shape, dtype, device)
+        work, tensor = self._expected[channel].popleft()
+        if work is not None:
+            work.wait()
         return tensor.to(device)
 
     def finish(self) -> None:
@@ -113,6 +124,19 @@ class Distributed(Communicator):
             self._host_sends.pop().join()
         if self._failures:
             raise self._failures.pop()
+
+
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
+
+
+def _default_timeout(wire_device: torch.device) -> timedelta:
+    """A new group does not inherit it, and would give up after ten minutes on NCCL. PyTorch has no public getter."""
+    world: Any = dist.group.WORLD
+    backend = world._get_backend(wire_device)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+    timeout: timedelta = getattr(backend, "wrapped_pg", backend).options._timeout
+    return timeout
 
 
 def _key(channel: Channel) -> tuple[Group, bool, int]:

@@ -13,6 +13,7 @@ from planner.lifetimes import Lifetimes
 from planner.program import Port, writes
 from planner.schedule import Action
 from spmd_runtime.execution.compiling import Compiler
+from spmd_runtime.execution.inbox import Inbox
 from spmd_runtime.execution.listing import Instruction, listing
 from spmd_runtime.execution.steps import Resolver
 
@@ -51,6 +52,8 @@ class PipelineRank:
         self._inputs = {stage: self._own(self.program.inputs, stage) for stage in self._stages}
         self._outputs = {stage: self._own(self.program.outputs, stage) for stage in self._stages}
         self._results: list[Results] = []
+        receives_early = resolver.communicator.receives_early and self.program.pipeline_ranks > 1
+        self._inbox = Inbox(resolver, number) if receives_early else None
 
     def _own(self, ports: Sequence[Port], stage: int | None = None) -> list[Port]:
         stages = self._stages if stage is None else {stage}
@@ -70,6 +73,8 @@ class PipelineRank:
         ]
 
     def begin(self, state: State) -> None:
+        if self._inbox:
+            self._inbox.begin()
         self._results = [Results() for _ in self.resolver.ranks]
         for rank, slots in zip(self.resolver.ranks, self.resolver.slots, strict=True):
             for port in self._state:
@@ -80,6 +85,8 @@ class PipelineRank:
         all_slots, carried = self.resolver.slots, self._carried[stage]
         first, last = micro_batch == 0, micro_batch == self.program.micro_batches - 1
         self.resolver.clock.micro_batch = micro_batch
+        if self._inbox:
+            self._inbox.before(action)
         if backward:
             self._restore(stage, micro_batch)
         else:

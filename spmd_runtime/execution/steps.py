@@ -71,9 +71,10 @@ class Resolver:
         self.ranks = [rank for rank in communicator.ranks if rank // program.devices == pipeline_rank]
         self.devices = [rank % program.devices for rank in self.ranks]
         self.slots: list[Slots] = [[None] * len(program.values) for _ in self.ranks]
+        self.after_send: Run = lambda: None
         # Repeated layers have equal kernels and moves, which are resolved once.
         self._kernels, self._transfers, self._collective = map(cache, (self._kernel, self._transfer, self._connect))
-        self._passes = cache(passes_for)
+        self._passes, self._message_shapes = cache(passes_for), cache(self.local_shapes)
         stages = program.stages[pipeline_rank :: program.pipeline_ranks]
         steps = [step for stage in stages for step in (*stage.forward, *stage.backward)]
         self._wanted = {
@@ -261,8 +262,16 @@ class Resolver:
             for slots, channel in zip(self.slots, channels, strict=True):
                 for value in step.values:
                     self.communicator.send(channel, slots[value])
+            self.after_send()
 
         return run
+
+    def expect(self, step: SendRecv) -> None:
+        """Starts a receiving step ahead of its place."""
+        for value in step.values:
+            for device, shape in zip(self.devices, self._message_shapes(value), strict=True):
+                channel = channel_of(self.program, step, device)
+                self.communicator.expect(channel, shape, self.dtype(value), self.options.device)
 
     def _receive(self, step: SendRecv) -> Run:
         work = [

@@ -9,7 +9,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from planner.errors import ShardwrightError
+from planner.errors import InvalidInputError, ShardwrightError
+from spmd_runtime.communication.distributed import backend_for
 from spmd_runtime.training.cores import own_cores
 
 Item = TypeVar("Item")
@@ -30,6 +31,12 @@ def launched_ranks() -> int:
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    if (world := dist.group.WORLD) is not None:
+        # The group's NCCL communicator may already be on the GPU that the script chose.
+        if world.bound_device_id is not None:
+            return world.bound_device_id
+        if chosen := torch.cuda.current_device():
+            return torch.device("cuda", chosen)
     # Some launchers show each rank only its own GPU, and there may be fewer GPUs than ranks.
     index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     return torch.device("cuda", index % torch.cuda.device_count())
@@ -56,16 +63,17 @@ def joined(init_method: str = "env://", device: torch.device | None = None) -> I
             else:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
             cleanup.callback(_leave)
+        elif backend_for(device) == "gloo" and "cpu:" not in (backends := dist.get_backend_config()):
+            raise InvalidInputError(
+                f"The process group ({backends}) cannot carry tensors on the CPU, which a run on {device} needs. "
+                'Start it with `init_process_group("cpu:gloo,cuda:nccl")`, or run on GPUs.'
+            )
         yield device
 
 
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def backend_for(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
 
 
 def wire_device(device: torch.device) -> torch.device:

@@ -19,8 +19,9 @@ from planner.errors import DoesNotFitError, InvalidInputError, RunError
 from planner.plan import Plan
 from planner.progress import Progress, no_progress
 from planner.tensors import TensorType
+from spmd_runtime.communication.distributed import backend_for
 from spmd_runtime.training.capacity import local_capacity
-from spmd_runtime.training.group import backend_for, failing_together, from_all, is_launched, joined
+from spmd_runtime.training.group import failing_together, from_all, is_launched, joined
 from spmd_runtime.training.local_ranks import run_on_local_ranks
 from spmd_runtime.training.parallelizing import check_rank_count, check_same_plan
 from spmd_runtime.training.placements import placements

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -21,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.api import RunProcsResult
 from planner.errors import InvalidInputError, RunError, ShardwrightError
 from planner.progress import Progress, no_progress
 from spmd_runtime.training.group import joined
+from spmd_runtime.training.scratch import scratch_folder
 from spmd_runtime.training.watch import LostRankError
 
 Result = TypeVar("Result")
@@ -50,8 +50,7 @@ def run_on_local_ranks(
     """
     progress("Starting ranks", 0.0)
     # Only this user can enter the folder, so the pickles in it come from us and from our ranks.
-    with tempfile.TemporaryDirectory(prefix="shardwright-ranks-") as folder_name:
-        folder = Path(folder_name)
+    with scratch_folder() as folder:
         _publish(folder / "function", function)
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
         # On the main thread, the launcher would replace the caller's signal handlers for good.
@@ -61,7 +60,7 @@ def run_on_local_ranks(
                 name="shardwright",
                 entrypoint=sys.executable,
                 # -P: a folder of the user's must not stand in for one of our packages.
-                args=dict.fromkeys(range(count), ("-P", "-c", _RANK_PROGRAM, folder_name)),
+                args=dict.fromkeys(range(count), ("-P", "-c", _RANK_PROGRAM, str(folder))),
                 envs={rank: _environment(rank, count) for rank in range(count)},
                 logs_specs=DefaultLogsSpecs(str(folder / "logs"), redirects=Std.ALL),
             ).result()

@@ -134,4 +134,7 @@ def on_real_rank(plans, moves, progress):
         check_moves(Distributed(), device, moves // 3)
     for plan in plans:
         check_plan(Distributed(), device, plan)
+        if plan.program.pipeline_ranks > 1:
+            with mock.patch.object(Distributed, "receives_early", True):
+                check_plan(Distributed(), device, plan)
     return kinds, dist.get_backend(), device.type

@@ -1,0 +1,68 @@
+"""Pipelines go on even if a rank waits for all of its sends and receives whenever it computes, as a GPU may."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from planner.program import SendRecv, Stage
+from planner.schedule import actions
+from spmd_runtime.execution.inbox import Inbox
+
+
+def message(boundary, backward, role):
+    return SendRecv(f"{boundary} {backward}", "backward" if backward else "forward", role, 0, 0, ())
+
+
+def events(rank, ranks, chunks, micro_batches, training, early):
+    """A rank's posts as (message, role), with None wherever it waits for the device."""
+    count, found = ranks * chunks, []
+    stages = [
+        Stage(
+            (message(stage - 1, False, "recv"),) if stage else (),
+            (message(stage, True, "recv"),) if training and stage < count - 1 else (),
+        )
+        for stage in range(count)
+    ]
+    program = SimpleNamespace(stages=stages, pipeline_ranks=ranks, micro_batches=micro_batches)
+    resolver = SimpleNamespace(program=program, expect=lambda step: early and found.append((step.message, "recv")))
+    inbox = Inbox(resolver, rank)
+    inbox.begin()
+    for action in actions(rank, ranks, chunks, micro_batches, training):
+        inbox.before(action)
+        if not early:
+            steps = stages[action.stage].backward if action.backward else stages[action.stage].forward
+            found += [(step.message, "recv") for step in steps]
+        found.append(None)
+        if 0 <= (boundary := action.stage - action.backward) < count - 1:
+            found.append((message(boundary, action.backward, "send").message, "send"))
+            resolver.after_send()
+            found += [None] * early
+    return found
+
+
+def finishes(ranks, *settings, early):
+    queues = [events(rank, ranks, *settings, early)[::-1] for rank in range(ranks)]
+    posted = [Counter() for _ in queues]
+
+    def is_matched(own):
+        everyones = sum(posted, Counter())
+        return all(everyones[name, "recv" if role == "send" else "send"] >= own[name, role] for name, role in own)
+
+    while ready := [rank for rank, queue in enumerate(queues) if queue and (queue[-1] or is_matched(posted[rank]))]:
+        for rank in ready:
+            posted[rank].update(filter(None, [queues[rank].pop()]))
+    return not any(queues) and all(map(is_matched, posted))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("chunks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_no_schedule_deadlocks(ranks, chunks, training):
+    for micro_batches in (ranks, 3 * ranks) if chunks > 1 else (1, 2, 7):
+        assert finishes(ranks, chunks, micro_batches, training, early=True)
+
+
+def test_receiving_only_when_needed_would_deadlock_an_interleaved_schedule():
+    assert finishes(2, 1, 4, True, early=False)
+    assert not finishes(2, 2, 4, True, early=False)
