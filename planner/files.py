@@ -11,6 +11,7 @@ from typing import Any
 
 from planner.errors import InvalidInputError
 
+DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml")
 MAX_YAML_VALUES = 5_000_000
 """With its aliases written out."""
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")

@@ -1,13 +1,16 @@
 """The one request schema, for HTTP, files and Python."""
 
+import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from cost_models import Cluster, Device
 from planner.errors import InvalidInputError
+from planner.files import DOCUMENT_SUFFIXES, read_document
 from planner.graph.schema import Graph, Name, to_json_numbers
 from planner.schema import Schema, refuse_unknown_keys, validate
 from planner.stack import Stack
@@ -39,6 +42,18 @@ class ModelSpec(Schema):
     image_size: Degree | tuple[Degree, Degree] | None = Field(None, description="By default the config's, or 224.")
     padded: bool = Field(False, description="Batches come with an `attention_mask`.")
     task: Task | None = Field(None, description="By default that of the config's `architectures`, or the usual one.")
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(spell_dtype)] = Field(
+        None, description="That of the weights; by default the config's."
+    )
+
+    @field_validator("hf_config", mode="before")
+    @classmethod
+    def _as_saved(cls, config: Any) -> Any:
+        """In Python and in YAML, a config's `id2label` has numbers as keys."""
+        try:
+            return json.loads(config.to_json_string() if hasattr(config, "to_json_string") else json.dumps(config))
+        except (TypeError, RecursionError) as error:
+            raise ValueError(f"this is not the content of a config.json: {error}") from None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -105,6 +120,16 @@ class Request(Schema):
     training: Training = Training()
     time_limit_s: Annotated[float, Field(gt=0)] | None = None
 
+    @field_validator("model", mode="before")
+    @classmethod
+    def _explain_model(cls, model: Any) -> Any:
+        if not isinstance(model, Mapping | ModelSpec):
+            raise ValueError(
+                'write {"name": "owner/name", "batch": 8, "seq": 128}. For a PyTorch module, give '
+                "graph=shardwright.capture(module, ...) in place of `model`."
+            )
+        return model
+
     @field_validator("cluster", mode="before")
     @classmethod
     def _parse_cluster(cls, cluster: Any) -> Any:
@@ -143,9 +168,12 @@ class Request(Schema):
 
 
 def request_from(request: Request | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Request:
-    """A request from an object or a mapping, with `fields` added to it."""
+    """A request from an object or a mapping, with `fields` added to it. It reads a cluster file, unlike the service."""
     if request is not None and not isinstance(request, Request | Mapping):
         raise InvalidInputError(
             f"A request is a dict or a Request, not a {type(request).__name__}. Write plan(graph=..., cluster=...)."
         )
-    return validate(Request, {**dict(request or {}), **fields})
+    merged = {**dict(request or {}), **fields}
+    if isinstance(cluster := merged.get("cluster"), str | Path) and Path(cluster).suffix.lower() in DOCUMENT_SUFFIXES:
+        merged["cluster"] = read_document(Path(cluster))
+    return validate(Request, merged)

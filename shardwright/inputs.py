@@ -7,10 +7,8 @@ from typing import Any
 import yaml
 
 from planner.errors import InvalidInputError, needing_extra
-from planner.files import read_document
+from planner.files import DOCUMENT_SUFFIXES, read_document
 from planner.request import Request, request_from
-
-_DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def read_request(
@@ -53,7 +51,7 @@ def read_request(
 def read_cluster(text: str) -> Any:
     from cost_models import Cluster
 
-    if Path(text).suffix.lower() in _DOCUMENT_SUFFIXES or Path(text).is_file():
+    if Path(text).suffix.lower() in DOCUMENT_SUFFIXES or Path(text).is_file():
         return read_document(Path(text))
     try:
         return Cluster.parse(text).model_dump(exclude_none=True)
@@ -62,7 +60,7 @@ def read_cluster(text: str) -> Any:
 
 
 def _from_document(source: str, path: Path) -> dict[str, Any]:
-    if path.is_dir() or not (path.exists() or path.suffix.lower() in _DOCUMENT_SUFFIXES):
+    if path.is_dir() or not (path.exists() or path.suffix.lower() in DOCUMENT_SUFFIXES):
         return {"model": {"name": source}}
     document = read_document(path)
     if not isinstance(document, dict):

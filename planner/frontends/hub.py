@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.errors import InvalidInputError, needing_extra
-from planner.files import read_document
+from planner.files import DOCUMENT_SUFFIXES, read_document
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)(@(?P<revision>[\w./-]+))?")
 
@@ -26,7 +26,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _download(source: str) -> Path:
     name = _HUB_NAME.fullmatch(source)
-    if not name or source.endswith((".json", ".yaml", ".yml")):
+    if not name or source.endswith(DOCUMENT_SUFFIXES):
         raise InvalidInputError(f"There is no file or folder {source}.")
     with needing_extra("hf", f"There is no file or folder {source}, and reading it from the hub"):
         from huggingface_hub import hf_hub_download

@@ -68,9 +68,10 @@ def _matches(key: str, pin: Any, names: Mapping[str, str], graph: TypedGraph) ->
     pins_ops = isinstance(pin, list) or (isinstance(pin, dict) and "inputs" in pin)
     matched = [name for alias, name in names.items() if pattern.match(alias) and (name in graph.nodes or not pins_ops)]
     if not matched:
-        raise StrategyError(
-            f"The pin {key!r} matches no {'op' if pins_ops else 'tensor or op'}.{suggestion(key, names)}"
-        )
+        wider = f"*.{key}"
+        lacks_prefix = not key.startswith("*") and fnmatch.filter(names, wider)
+        hint = f" A pin must match the whole name. Did you mean {wider!r}?" if lacks_prefix else suggestion(key, names)
+        raise StrategyError(f"The pin {key!r} matches no {'op' if pins_ops else 'tensor or op'}.{hint}")
     return matched
 
 

@@ -1,5 +1,6 @@
 """Whole weights, under the names and in the dtypes that the original model loads."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -31,8 +32,17 @@ def describe(placed: Mapping[str, Placement], model: nn.Module | None) -> Descri
         }
         for name, placement in placed.items()
     }
-    config: Any = getattr(model, "config", None)
-    return {"tensors": tensors, "config": config.to_json_string() if hasattr(config, "to_json_string") else None}
+    return {"tensors": tensors, "config": _config_text(model)}
+
+
+def _config_text(model: Any) -> str | None:
+    """The config that a model was built from may name another dtype or head, and `from_pretrained` would obey it."""
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return None
+    config = copy.deepcopy(model.config)
+    if hasattr(model, "save_pretrained"):
+        config.dtype, config.architectures = getattr(model, "dtype", None), [type(model).__name__]
+    return str(config.to_json_string())
 
 
 def state_items(description: Description, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -50,6 +50,11 @@ class Stored(NamedTuple):
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
     """What a safetensors file, or a folder as Hugging Face saves it, contains. Only headers are read."""
+    if not path.exists():
+        raise InvalidInputError(
+            f"There is no file or folder {path}. For a model on the hub, give the folder that "
+            "huggingface_hub.snapshot_download returns."
+        )
     found = {}
     for file_path in _files_in(path) if path.is_dir() else [path]:
         try:

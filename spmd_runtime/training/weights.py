@@ -50,7 +50,8 @@ def check_model(model: nn.Module, placed: Mapping[str, Placement]) -> None:
         tensor, source = tensors[name], placement.source
         if (tuple(tensor.shape), tensor.dtype) != (source.shape, DTYPES[source.dtype]):
             found = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-            raise InvalidInputError(f"{name} is {found} in the model, but {source.type} in the plan. {again}")
+            recast = f" Or build it in {source.dtype}." if tuple(tensor.shape) == source.shape else ""
+            raise InvalidInputError(f"{name} is {found} in the model, but {source.type} in the plan. {again}{recast}")
         if tensor is not tensors[source.name]:
             raise InvalidInputError(f"{name} and {source.name} are tied in the plan, but not in the model. {again}")
     first_names: dict[Tensor, str] = {}

@@ -46,7 +46,7 @@ def capture_spec(spec: ModelSpec, train: bool = True) -> Graph:
     """With `train` the graph gives the loss. Otherwise the model is in eval mode, takes no labels and gives logits."""
     settings = checked_config(read_config(spec.name) if spec.name else dict(spec.hf_config or {}))
     with ONE_AT_A_TIME, _sealed():
-        model, task = _build(settings, spec.task)
+        model, task = _build(settings, spec.task, spec.dtype)
         examples = _inputs(model, task, spec)
         if train:
             examples |= _labels(model, task, spec, examples)
@@ -107,7 +107,7 @@ def _choose_task(config: Any, model_type: str, wanted: str | None) -> str:
     return wanted or (saved or offered)[0]
 
 
-def _build(settings: dict[str, Any], wanted_task: str | None) -> tuple[Any, str]:
+def _build(settings: dict[str, Any], wanted_task: str | None, dtype: str | None) -> tuple[Any, str]:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise InvalidInputError(
@@ -127,7 +127,7 @@ def _build(settings: dict[str, Any], wanted_task: str | None) -> tuple[Any, str]
             config = config.get_text_config()
         config.get_text_config().use_cache = False
         with torch.device("meta"):
-            return model_class._from_config(config), task
+            return model_class._from_config(config, dtype=dtype or config.dtype), task
     except ShardwrightError:
         raise
     except Exception as error:

@@ -178,3 +178,8 @@ def test_configs_are_read_from_files_folders_and_the_hub(tmp_path, monkeypatch):
     path.write_text("{}")
     with pytest.raises(InvalidInputError, match="model_type"):
         read_config(tmp_path)
+
+
+def test_a_config_as_python_holds_it():
+    config = transformers.AutoConfig.for_model(**LLAMA)
+    assert graph_of(config.to_dict()) == graph_of(config) == graph_of(LLAMA)

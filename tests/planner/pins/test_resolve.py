@@ -64,6 +64,7 @@ def test_a_tied_weight_is_pinned_by_any_of_its_names():
         ),
         ({"layers.0.upp": ROWS}, "matches no tensor or op. Did you mean 'layers.0.up'"),
         ({"*.weight": [[2, 2]]}, "matches no op"),
+        ({"up.weight": ROWS}, r"Did you mean '\*.up.weight'"),
         ({"x": [[2, 2]]}, "x: a list pins an op, but this is a tensor"),
         (
             {"*.up.weight": "{unreduced}"},

@@ -111,3 +111,11 @@ except shardwright.MissingExtraError as error:
 
 def test_version(run):
     assert run("unused", "", command="--version") == (0, f"{version('shardwright')}\n")
+
+
+def test_python_takes_a_cluster_file_and_explains_a_module_given_as_model(tmp_path):
+    (path := tmp_path / "cluster.json").write_text(json.dumps(REQUEST["cluster"]))
+    plans = [shardwright.plan(graph=GRAPH, cluster=cluster) for cluster in (path, str(path), REQUEST["cluster"])]
+    assert len({plan.id for plan in plans}) == 1
+    with pytest.raises(shardwright.InvalidInputError, match=r"graph=shardwright\.capture"):
+        shardwright.plan(model=object(), cluster="cpu:2")

@@ -87,7 +87,7 @@ def test_files_that_do_not_fit_the_model(one_rank, tmp_path):
     assert_close(trainer.state_dict(), model.state_dict() | saved, 0)
     path.write_bytes(path.read_bytes()[:-9])
     for wrong in (path, tmp_path / "absent"):
-        with pytest.raises(InvalidInputError, match=r"Cannot read .* as safetensors"):
+        with pytest.raises(InvalidInputError, match=r"Cannot read .* as safetensors|There is no file"):
             shardwright.parallelize(model, plan, weights=wrong)
 
 
@@ -115,3 +115,24 @@ def test_a_hugging_face_folder_goes_in_and_comes_out(one_rank, tmp_path, kind):
     fresh = shardwright.parallelize(model, plan).state_dict()
     for name, tensor in real.state_dict().items():
         assert fresh[name].std() == pytest.approx(tensor.std().item(), rel=0.25), name
+
+
+def test_a_plan_from_a_config_trains_and_exports_in_another_dtype_than_the_configs(one_rank, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, dtype="bfloat16", architectures=["LlamaModel"], **sizes)
+    tokens, labels = batches(1)[0]
+    spec = {"hf_config": config, "batch": len(tokens), "seq": tokens.shape[1], "dtype": "fp32"}
+    plan = shardwright.plan(model=spec, cluster="cpu:1")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(InvalidInputError, match="Or build it in float32"):
+        shardwright.parallelize(model, plan)
+    with pytest.raises(InvalidInputError, match="snapshot_download"):
+        shardwright.parallelize(model.float(), plan, weights="owner/name")
+    trainer = shardwright.parallelize(model, plan)
+    assert_close(trainer.step(tokens, labels), model(tokens, labels=labels).loss.detach())
+    trainer.export(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(again.state_dict(), model.state_dict(), 0)
+    assert (again.dtype, again.config.architectures) == (torch.float32, ["LlamaForCausalLM"])
