@@ -159,13 +159,13 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="the first model at batch 2, roughly calibrated")
     parser.add_argument("--models", nargs="+", choices=list(MODELS))
     parser.add_argument("--links", nargs="+", choices=list(BATCHES), default=list(BATCHES))
-    parser.add_argument("--rounds", type=int, help="timed steps of each method (default 5, or 3 with --quick)")
+    parser.add_argument("--rounds", type=int, help="timed steps of each method (default 7, or 3 with --quick)")
     parser.add_argument("--preset", help="plan for this device preset, and skip calibration")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--slowed", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.models = arguments.models or list(MODELS)[: 1 if arguments.quick else None]
-    arguments.rounds = arguments.rounds or (3 if arguments.quick else 5)
+    arguments.rounds = arguments.rounds or (3 if arguments.quick else 7)
     if arguments.slowed:
         rows = _on_this_link("slow", arguments)
     else:
