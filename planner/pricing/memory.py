@@ -82,10 +82,20 @@ class _Walk:
                     curve.append(self._with_scratch(cost))
                 if (total := sum(self.usage) + cost.scratch_bytes) > most:
                     most, peak, peak_op = total, self._with_scratch(cost), op  # type: ignore[assignment]
+                if isinstance(step, Move) and step.overlap:
+                    self._hold_buffers(step, int(cost.scratch_bytes))
             for value in dead:
                 if (last or value not in self.lifetimes.lasting) and value in self.storages:
                     self._release(self.storages.pop(value))
+        # A pass ends by waiting for its moves.
+        while self.in_flight:
+            for storage in self.in_flight.popitem()[1]:
+                self._release(storage)
         return Profile(peak, tuple(self.usage), peak_op, curve)
+
+    def _hold_buffers(self, step: Move, size: int) -> None:
+        self.usage[TRANSIENT] += size
+        self.in_flight.setdefault(step.parts[0].output, []).append(_Storage(size, TRANSIENT))
 
     def _with_scratch(self, cost: StepCost) -> Usage:
         return (*self.usage[:TRANSIENT], self.usage[TRANSIENT] + int(cost.scratch_bytes))

@@ -11,7 +11,7 @@ from planner.layouts.routes import hop_of
 from planner.plan import CollectiveKind
 from planner.pricing.fusion import fusion_groups
 from planner.pricing.kernels import Tile, inner_collectives, kernel_seconds, received_share, scratch_bytes
-from planner.program import Accumulate, Combine, Compute, Gradient, Move, Part, Program, SendRecv, Step
+from planner.program import Accumulate, Combine, Compute, Gradient, Move, Part, Program, SendRecv, Step, reads, writes
 from planner.request import Training
 from planner.rules import OUTPUT, Rule
 
@@ -29,6 +29,7 @@ class StepCost(NamedTuple):
     repeated_s: float = 0.0
     """The part of `compute_s` that other devices compute as well."""
     scratch_bytes: float = 0.0
+    """Held while the step runs, which for an overlapped move is until its result is read."""
 
 
 FREE = StepCost(0.0)
@@ -144,12 +145,14 @@ class StepPrices:
         transfer = Transfer(
             step.kind, mesh.count(step.axes), received, self.links.seconds(step.kind, mesh, step.axes, received)
         )
+        sent_bytes, result_bytes = (sum(sizes[value] for value in side) for side in (reads(step), writes(step)))
+        # Gloo's reduce-scatter receives all other members' terms, and sums them into one of those.
+        terms_bytes = max(received - result_bytes, 0) if self.device.is_host and step.kind == "reduce_scatter" else 0
         if len(step.parts) == 1:
-            return StepCost(0.0, (transfer,))
-        return StepCost(
-            stream_s(self.device, 2 * sum(max(sizes[part.input], sizes[part.output]) for part in step.parts)),
-            (transfer,),
-        )
+            return StepCost(0.0, (transfer,), scratch_bytes=terms_bytes)
+        # A bucket is a copy of its inputs, and an all-reduce's results are views of it.
+        buffer_bytes = terms_bytes + sent_bytes * (step.kind != "all_reduce")
+        return StepCost(stream_s(self.device, 2 * max(sent_bytes, result_bytes)), (transfer,), 0.0, buffer_bytes)
 
     def exposed_share(self, step: Step) -> float:
         """How much of a collective that the program waits for holds up the computation."""

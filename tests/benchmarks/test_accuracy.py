@@ -9,8 +9,19 @@ from benchmarks.accuracy.runs import Run, for_fitting
 
 # Made up, in the form of the published rows.
 ROW = {
-    "dataset": "torchtitan", "layers": 4, "hidden": 2048, "heads": 16, "ffn": 8192, "vocab": 32000,
-    "gated_mlp": True, "seq_len": 2048, "global_batch": 16, "micro_batch": 2, "gpu": "H100", "n_gpus": 8, "fsdp": 8,
+    "dataset": "torchtitan",
+    "layers": 4,
+    "hidden": 2048,
+    "heads": 16,
+    "ffn": 8192,
+    "vocab": 32000,
+    "gated_mlp": True,
+    "seq_len": 2048,
+    "global_batch": 16,
+    "micro_batch": 2,
+    "gpu": "H100",
+    "n_gpus": 8,
+    "fsdp": 8,
 }
 
 

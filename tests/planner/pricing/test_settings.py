@@ -142,3 +142,11 @@ def test_on_a_host_every_call_adds_to_the_work():
         return price_recipe(request).estimate.step_time_s
 
     assert step_time_s(True) > 2 * step_time_s(False)
+
+
+def test_a_bucket_under_way_holds_a_copy_of_its_inputs():
+    found = priced({"dp": 2, "zero": 3}, graph=llama(16, 8, 32, "float32"))
+    steps = zip(found.program.stages[0].backward, found.prices.stages[0][1], strict=True)
+    bucket, cost = next((step, cost) for step, cost in steps if getattr(step, "kind", "") == "reduce_scatter")
+    assert len(bucket.parts) > 1
+    assert cost.scratch_bytes == sum(found.prices.value_bytes[part.input] for part in bucket.parts)
