@@ -1,5 +1,6 @@
 """Connections, transactions and migrations: all that differs between SQLite and PostgreSQL."""
 
+import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,11 +14,15 @@ from sqlalchemy import URL, Connection, Double, Engine, Executable, Row, Table, 
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
+from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 
 from planner.errors import InvalidInputError, ShardwrightError, needing_extra
 
 _MIGRATION_LOCK = 0x5348415244
 _FREE_LOCKS_OF_A_LOST_REPLICA = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
+_OLDEST_SQLITE = (3, 35)
+"""The first with RETURNING."""
+_SQLITE_WAIT_S = 30
 _URL_HINT = "Set SHARDWRIGHT_DATABASE_URL to sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME."
 
 
@@ -98,6 +103,11 @@ class Database:
 def _open_sqlite(url: URL) -> Engine:
     if not url.database or url.database == ":memory:":
         raise InvalidInputError(f"A database in memory would lose every job. {_URL_HINT}")
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise ShardwrightError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and the service needs 3.35 or later. "
+            "Use a Python with a newer one, or set SHARDWRIGHT_DATABASE_URL to a PostgreSQL database."
+        )
     path = Path(url.database).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -105,16 +115,22 @@ def _open_sqlite(url: URL) -> Engine:
             path.touch(mode=0o600)
     except OSError as error:
         raise InvalidInputError(f"Cannot create the database {path}: {error.strerror}. {_URL_HINT}") from None
-    engine = create_engine(
-        url.set(database=str(path)), connect_args={"timeout": 30, "isolation_level": None}, hide_parameters=True
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
+    connect_args = {"timeout": _SQLITE_WAIT_S, "isolation_level": None}
+    engine = create_engine(url.set(database=str(path)), connect_args=connect_args, hide_parameters=True)
+    event.listen(engine, "connect", _configure_sqlite)
     return engine
+
+
+# When two connections switch a new file to WAL at once, SQLite fails one without waiting for its timeout.
+@retry(
+    retry=retry_if_exception(lambda error: getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY),
+    wait=wait_random(0, 0.05),
+    stop=stop_after_delay(_SQLITE_WAIT_S),
+    reraise=True,
+)
+def _configure_sqlite(connection: Any, _: object) -> None:
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")
 
 
 def _open_postgresql(url: URL) -> Engine:

@@ -35,8 +35,10 @@ class RunStore:
     def submit(self, plan_id: str, run: RunRequest, idempotency_key: str | None) -> Job:
         payload = run.model_dump_json()
         key = hashlib.sha256(f"{plan_id} {payload} {idempotency_key}".encode()).hexdigest() if idempotency_key else None
-        device_count = select(plans.c.summary["device_count"].as_integer()).where(plans.c.id == plan_id)
-        columns = {"plan_id": plan_id, "tensors_id": run.tensors, "device_count": device_count.scalar_subquery()}
+        # Not picked out in SQL, because PostgreSQL's JSON operators fail on a document with \u0000 anywhere in it.
+        found = self._database.read(select(plans.c.summary).where(plans.c.id == plan_id))
+        device_count = found[0].summary["device_count"] if found else None
+        columns = {"plan_id": plan_id, "tensors_id": run.tensors, "device_count": device_count}
         return self._jobs.submit("run", payload.encode(), key, **columns)
 
     def announce(self, worker: Worker) -> None:

@@ -1,7 +1,9 @@
 """The stores, on both databases."""
 
 import io
+import sqlite3
 import tempfile
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,6 +99,28 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     with pytest.raises(ShardwrightError, match="not a database"):
         Service(settings_in(tmp_path))
     assert (tmp_path / "service.db").read_text() == "my notes\n" * 100
+
+
+def test_a_new_sqlite_file_that_another_replica_is_opening_is_waited_for(tmp_path):
+    other = sqlite3.connect(tmp_path / "new.db", check_same_thread=False)
+    other.execute("BEGIN IMMEDIATE")
+    threading.Timer(0.2, other.close).start()
+    database = Database(f"sqlite:///{tmp_path}/new.db")
+    assert database.read(text("PRAGMA journal_mode")) == [("wal",)]
+    database.close()
+
+
+def test_an_sqlite_without_returning_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(ShardwrightError, match=r"3\.35 or later"):
+        Database(f"sqlite:///{tmp_path}/new.db")
+
+
+def test_a_plan_with_a_null_character_in_its_name_can_be_run(service):
+    plan = local_plan()
+    plan_id = store_plan(service, plan.model_copy(update={"graph": plan.graph.model_copy(update={"name": "a\0b"})}))
+    service.runs.submit(plan_id, RunRequest(), None)
+    assert service.database.read(select(tables.jobs.c.device_count).where(tables.jobs.c.kind == "run")) == [(2,)]
 
 
 def test_racing_replicas_share_one_job_and_claim_each_once(service):
