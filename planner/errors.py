@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_OWN_PACKAGES = ("api", "cost_models", "planner", "shardwright", "spmd_runtime")
+
 
 class ShardwrightError(Exception):
     """Base of every refusal."""
@@ -49,6 +51,8 @@ def needing_extra(extra: str, what: str = "This") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] in _OWN_PACKAGES:
+            raise
         raise MissingExtraError(
             f"{what} needs {error.name}, from the `{extra}` extra. In the checkout, run: pip install '.[{extra}]'"
         ) from None

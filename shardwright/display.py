@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar(draws_per_s: float = 10) -> Iterator[Progress]:
     """On standard error, and only in a terminal."""
     from rich.console import Console
     from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -29,7 +29,8 @@ def progress_bar() -> Iterator[Progress]:
 
     console = Console(stderr=True)
     columns = (SpinnerColumn(), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Bars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    is_hidden = not console.is_terminal
+    with Bars(*columns, console=console, transient=True, disable=is_hidden, refresh_per_second=draws_per_s) as bars:
         task = bars.add_task("", total=1.0)
         yield lambda description, fraction: bars.update(task, description=printable(description), completed=fraction)
 

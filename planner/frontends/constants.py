@@ -125,8 +125,11 @@ def progression(array: Array | None) -> tuple[int, int, int] | None:
     if array is None or array.dtype.kind != "i" or array.size < 2 or array.size not in array.shape:
         return None
     line = array.reshape(-1).astype(np.int64, copy=False)
-    step = int(line[1] - line[0])
-    return (array.shape.index(array.size), int(line[0]), step) if (np.diff(line) == step).all() else None
+    first, last = int(line[0]), int(line[-1])
+    step = int(line[1]) - first
+    # NumPy's differences wrap around, so the ends are compared as Python's integers.
+    is_even = last - first == step * (len(line) - 1) and abs(last - first) < 2**63 and (np.diff(line) == step).all()
+    return (array.shape.index(array.size), first, step) if is_even else None
 
 
 def compact(builder: Builder, array: Array, dtype: str) -> Value | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from planner.errors import InvalidInputError, needing_extra
+from planner.files import write_atomically
 
 if TYPE_CHECKING:
     from cost_models import Cluster, Device
@@ -46,10 +47,10 @@ def calibrate(
         return
     text = cluster.model_dump_json(indent=2, exclude_none=True) + "\n"
     try:
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
+        write_atomically(output, text.encode())
+    except InvalidInputError as error:
         typer.echo(text)
-        raise InvalidInputError(f"Cannot write {output}: {error.strerror}. The cluster is printed above.") from error
+        raise InvalidInputError(f"{error} The cluster is printed above.") from error
     Console(stderr=True, markup=False, highlight=False, emoji=False).print(
         f"Wrote {output}: {cluster.name}.\n{cluster.spec.note}\nPlan with: shardwright plan INPUT --cluster {output}"
     )
@@ -65,16 +66,16 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 
 
 def _measure(ranks: int | None, show_progress: bool) -> "Cluster":
-    from rich.console import Console
-    from rich.progress import Progress
+    from shardwright.display import progress_bar
 
     with needing_extra("torch", "Measuring"):
         from spmd_runtime import calibration
 
+    if not show_progress:
+        return calibration.calibrate(ranks)
     # Drawn rarely, because drawing takes time from the ranks that are being timed.
-    with Progress(console=Console(stderr=True), disable=not show_progress, refresh_per_second=2) as bar:
-        task = bar.add_task("Starting", total=1)
-        return calibration.calibrate(ranks, lambda stage, done: bar.update(task, description=stage, completed=done))
+    with progress_bar(draws_per_s=2) as progress:
+        return calibration.calibrate(ranks, progress)
 
 
 def _from_files(paths: list[Path], device: str | None, ranks: int | None, show_progress: bool) -> "Cluster":
