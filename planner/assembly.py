@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Literal
 
 import cost_models
 from planner.decisions import Decisions
@@ -84,9 +85,18 @@ def assemble(
                 # The divisor that the planner gives a mean loss is not one of the user's inputs.
                 shown = slice(min(len(counts), input_counts.get(name, len(counts))))
                 ops[name] = OpPlan(
-                    rule.op, counts[shown], strategy.repeat, number, outer[:OUTPUT], outer[OUTPUT], local_shape,
-                    seconds[name], name in recomputed, folding.block.get(name), folding.template[name],
-                )  # fmt: skip
+                    op=rule.op,
+                    strategy=counts[shown],
+                    repeat=strategy.repeat,
+                    stage=number,
+                    inputs=outer[:OUTPUT],
+                    output=outer[OUTPUT],
+                    local_shape=local_shape,
+                    time_s=seconds[name],
+                    recomputed=name in recomputed,
+                    block=folding.block.get(name),
+                    template=folding.template[name],
+                )
     tensors = {}
     # An input is listed as its own first port has it, not as the copy that counts over the whole batch.
     inputs = sorted(program.inputs, key=lambda port: program.values[port.value].tensor != port.name)[::-1]
@@ -96,17 +106,13 @@ def assemble(
         degree = stored.mesh.count(stored.cut_axes) // used.mesh.count(used.cut_axes)
         # A pin says how a weight is held, which is no choice of ZeRO.
         degree = 1 if port.name in decisions.pinned_tensors else degree
-        kind = (
-            "input"
-            if port.name not in decisions.holdings
-            else "parameter"
-            if isinstance(analysis.graph.sources[port.name], Parameter)
-            else "buffer"
-        )
+        kind: Literal["input", "parameter", "buffer"] = "input"
+        if port.name in decisions.holdings:
+            kind = "parameter" if isinstance(analysis.graph.sources[port.name], Parameter) else "buffer"
         regathered = degree > 1 and zero == 3 and port.name in analysis.saved
         tensors[port.name] = TensorPlan(
             kind, shape, notations(layout, shape), port.stages, zero if degree > 1 else 0, max(degree, 1), regathered
-        )  # type: ignore[arg-type]
+        )
     cluster, training = priced.cluster.resolved(), analysis.training
     plan = Plan.model_construct(
         format_version=FORMAT_VERSION,

@@ -1,7 +1,7 @@
 """Places the communication of weights: small tensors share buckets, gathers start early, and reductions end late."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from planner.layouts.layout import Layout
@@ -11,6 +11,7 @@ from planner.program import Move, SendRecv, Step
 MAX_BUCKET_BYTES = 32 << 20
 MAX_BUCKET_MEMORY_SHARE = 0.002
 LATENCIES_PER_BUCKET = 8
+_BUCKETED = ("all_reduce", "all_gather", "reduce_scatter")
 
 
 def bucket_bytes(latency_s: float, per_byte_s: float, links: Links) -> float:
@@ -42,17 +43,18 @@ def place_errands(
             steps.append(item)
     is_pipelined = any(isinstance(step, SendRecv) for step in steps)
     inserted: list[list[Step]] = [[] for _ in range(len(steps) + 1)]
-    schedulers: list[Callable[[list[tuple[int, Errand]], float, list[list[Step]]], None]] = [_finish_late, _start_early]
-    for is_fetch, schedule in enumerate(schedulers):
+    for is_fetch, schedule in ((False, _finish_late), (True, _start_early)):
         chosen = _bucketed([(at, errand) for at, errand in errands if errand.is_fetch == is_fetch], layouts, links)
         if overlap:
             # In a pipeline, what happens once a step is kept off the path from stage to stage altogether.
             is_free = is_pipelined and all(errand.steps[0].when != "every" for _, errand in chosen)
             schedule(chosen, sum(errand.size_bytes for _, errand in chosen) / (1 if is_free else segments), inserted)
-        for at, errand in () if overlap else chosen:
+            continue
+        for at, errand in chosen:
             # Stages would otherwise gather or reduce one after another, each while the next waits for its message.
-            is_off_path = is_pipelined and errand.steps[0].when != "every"
-            inserted[(0 if is_fetch else -1) if is_off_path else at] += errand.steps
+            if is_pipelined and errand.steps[0].when != "every":
+                at = 0 if is_fetch else -1
+            inserted[at] += errand.steps
     for before, step in zip(inserted, steps, strict=False):
         before.append(step)
     return tuple(step for part in inserted for step in part)
@@ -79,9 +81,6 @@ def _bucketed(errands: list[tuple[int, Errand]], layouts: Sequence[Layout], link
         members.append((at, errand))
         filling[key] = (members, size + errand.size_bytes)
     return sorted(map(_merged, buckets), key=lambda placed: placed[0])
-
-
-_BUCKETED = ("all_reduce", "all_gather", "reduce_scatter")
 
 
 def _merged(members: list[tuple[int, Errand]]) -> tuple[int, Errand]:

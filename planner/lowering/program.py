@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
+from typing import Literal
 
 from planner.decisions import Decisions
 from planner.graph.analysis import Analysis
@@ -45,9 +46,8 @@ class _Lowering:
         for number in range(last + 1):
             if number:
                 self._send_forward(number - 1, messages[number - 1])
-            self._forward(
-                number, [name for name in dict.fromkeys(graph.outputs) if self.stage_of.get(name, last) == number]
-            )
+            outputs = [name for name in dict.fromkeys(graph.outputs) if self.stage_of.get(name, last) == number]
+            self._forward(number, outputs)
         for number, stage in reversed(list(enumerate(self.stages))):
             if graph.outputs[0] in self.analysis.differentiated and self.stage_of.get(graph.outputs[0], last) == number:
                 stage.seed(stage.delivered(graph.outputs[0], decisions.results[graph.outputs[0]]))
@@ -107,10 +107,8 @@ class _Lowering:
         number, tensor = self.stages.index(stage), analysis.batching.type_of(name, decisions.micro_batches)
         if analysis.is_weight(name):
             if name not in self.weights:
-                holding, dtype = (
-                    decisions.holdings[name],
-                    master_dtype(tensor.dtype, name in analysis.differentiated, analysis.training),
-                )
+                holding = decisions.holdings[name]
+                dtype = master_dtype(tensor.dtype, name in analysis.differentiated, analysis.training)
                 stored = tables.value(name, tensor._replace(dtype=dtype), holding.stored)
                 is_pinned = name in decisions.pinned_tensors
                 self.weights[name] = Weight(
@@ -132,7 +130,9 @@ class _Lowering:
 
             def give_gradient(gradient: int) -> None:
                 if batch_dim is None:
-                    stage.backward.append(Accumulate(gradient, gradient := tables.like(gradient)))
+                    total = tables.like(gradient)
+                    stage.backward.append(Accumulate(gradient, total))
+                    gradient = total
                 self.inputs[key] = (replace(self.inputs[key][0], gradient=gradient), copy)
 
             stage.on_gradient(copy, give_gradient)
@@ -161,10 +161,12 @@ class _Lowering:
                     message.append(name)
         return messages
 
-    def _ends(self, boundary: int, direction: str, sent: list[int]) -> tuple[SendRecv, SendRecv]:
+    def _ends(
+        self, boundary: int, direction: Literal["forward", "backward"], sent: list[int]
+    ) -> tuple[SendRecv, SendRecv]:
         ranks = self.decisions.pipeline_ranks
         message = f"{'activations' if direction == 'forward' else 'gradients'} {boundary}-{boundary + 1}"
-        send = SendRecv(message, direction, "send", boundary % ranks, (boundary + 1) % ranks, tuple(sent))  # type: ignore[arg-type]
+        send = SendRecv(message, direction, "send", boundary % ranks, (boundary + 1) % ranks, tuple(sent))
         return send, replace(send, role="recv", values=tuple(map(self.tables.like, sent)))
 
     def _send_forward(self, boundary: int, names: list[str]) -> None:

@@ -35,6 +35,12 @@ class Copy:
     gradient: int | None = None
     children: dict[Layout, "Copy"] = field(default_factory=dict)
 
+    def twin_in(self, layout: Layout) -> "Copy | None":
+        """This copy or a child, if every device has there what `layout` gives it. Only their gradients may differ."""
+        values = layout.values_only().canonical()
+        relatives = (self, *self.children.values())
+        return next((copy for copy in relatives if copy.layout.values_only().canonical() == values), None)
+
 
 class StageLowering:
     def __init__(
@@ -70,35 +76,35 @@ class StageLowering:
     def delivered(self, name: str, wanted: Layout) -> Copy:
         """The tensor as its readers find it: in its pinned layout, or the one that they share."""
         copy = self.made.get(name) or self._source(self, name, wanted)
-        for place_, layout in enumerate(self.decisions.stops.get(name, ())):
-            copy = self.moved(copy, layout, place_ == 0 and name in self.decisions.pinned_tensors)
+        for stop, layout in enumerate(self.decisions.stops.get(name, ())):
+            copy = self.moved(copy, layout, stop == 0 and name in self.decisions.pinned_tensors)
         return copy
 
     def moved(self, copy: Copy, layout: Layout, is_pinned: bool = False) -> Copy:
-        if layout == copy.layout and copy.is_pinned >= is_pinned:
+        """The tensor in another layout. Readers that want the same one share the move, and that of the gradient."""
+        if layout == copy.layout and (copy.is_pinned or not is_pinned):
             return copy
         if (child := copy.children.get(layout)) is not None:
             return child
-        fewest, when, values = copy.is_pinned and is_pinned, self.when(copy.name), layout.values_only().canonical()
-        twin = next(
-            (other for other in (copy, *copy.children.values()) if other.layout.values_only().canonical() == values),
-            None,
-        )
-        value = twin.value if twin else self._move(self.forward, copy.value, copy.layout, layout, when, fewest)
-        child = copy.children[layout] = Copy(copy.name, layout, value, is_pinned or (twin is copy and copy.is_pinned))
-        if twin is not None:
-            child.needs, child.remake = (twin,), (lambda: twin.value) if twin.remake else None
-        elif copy.remake or copy.name in self.decisions.regathered:
-            child.needs, child.remake = (
-                (copy,),
-                lambda: self._move(self.backward, copy.value, copy.layout, layout, "every", fewest),
-            )
+        fewest_bytes = copy.is_pinned and is_pinned
+
+        def move_again() -> int:
+            return self._move(self.backward, copy.value, copy.layout, layout, "every", fewest_bytes)
 
         def pass_back(gradient: int) -> None:
-            self.add_gradient(
-                copy, self._move(self.backward, gradient, layout.dual(), copy.layout.dual(), "every", fewest)
-            )
+            gradient = self._move(self.backward, gradient, layout.dual(), copy.layout.dual(), "every", fewest_bytes)
+            self.add_gradient(copy, gradient)
 
+        if twin := copy.twin_in(layout):
+            child = Copy(copy.name, layout, twin.value, is_pinned or (twin is copy and copy.is_pinned), needs=(twin,))
+            if twin.remake:
+                child.remake = lambda: twin.value
+        else:
+            value = self._move(self.forward, copy.value, copy.layout, layout, self.when(copy.name), fewest_bytes)
+            child = Copy(copy.name, layout, value, is_pinned)
+            if copy.remake or copy.name in self.decisions.regathered:
+                child.needs, child.remake = (copy,), move_again
+        copy.children[layout] = child
         self.on_gradient(child, pass_back)
         return child
 
@@ -125,11 +131,9 @@ class StageLowering:
             if with_tape and any(wanted) and rule.kept:
                 size = int(kept_bytes(rule, tile_of(rule, placement.inner), analysis.training))
                 tape = tables.value(f"{name}.tape", TensorType((size,), "uint8"), Layout.replicated(written.mesh, 1))
-            values, output = (
-                tuple(copy.value for copy in inputs),
-                tables.value(name, rule.result, tables.kernels[kernel].writes),
-            )
-            items.append(step := Compute(name, kernel, values, output, tape, self.when(name)))
+            output = tables.value(name, rule.result, tables.kernels[kernel].writes)
+            step = Compute(name, kernel, tuple(copy.value for copy in inputs), output, tape, self.when(name))
+            items.append(step)
             return step
 
         runs = [run(self.forward, name not in decisions.dropped_tapes)]
@@ -172,9 +176,9 @@ class StageLowering:
         if inner is not outer and inner != outer:
             # A device that already holds its halo need not ask its neighbours for it.
             hops = route(self.tables.values[copy.value].type, copy.layout, inner, self.tables.links)
-            if any(hop.kind != "local" for hop in hops) or (
-                has_gradient and not set(inner.cut_axes) <= {*copy.layout.cut_axes, *copy.layout.shared}
-            ):
+            holds_halo = all(hop.kind == "local" for hop in hops)
+            takes_gradient = not has_gradient or set(inner.cut_axes) <= {*copy.layout.cut_axes, *copy.layout.shared}
+            if not (holds_halo and takes_gradient):
                 copy = self.moved(copy, outer, is_pinned)
         return self.moved(copy, inner, is_pinned)
 
@@ -200,7 +204,9 @@ class StageLowering:
 
     def add_gradient(self, copy: Copy, gradient: int) -> None:
         if copy.gradient is not None:
-            self.backward.append(Combine((copy.gradient, gradient), gradient := self.tables.like(gradient)))
+            total = self.tables.like(gradient)
+            self.backward.append(Combine((copy.gradient, gradient), total))
+            gradient = total
         copy.gradient = gradient
 
     def seed(self, loss: Copy) -> None:

@@ -1,5 +1,7 @@
 """The numbered layouts, values and kernels of a program under construction."""
 
+from typing import cast
+
 from planner.graph.schema import to_json_numbers
 from planner.layouts.layout import Layout
 from planner.layouts.links import Links
@@ -7,7 +9,7 @@ from planner.layouts.routes import route
 from planner.program import Kernel, Move, MoveKind, Part, Step, Value, When
 from planner.rules import OUTPUT, Rule
 from planner.strategy import Placement
-from planner.tensors import TensorType
+from planner.tensors import DType, TensorType
 
 
 class Tables:
@@ -24,7 +26,7 @@ class Tables:
 
     def value(self, name: str, tensor: TensorType, layout: Layout | int) -> int:
         number = layout if isinstance(layout, int) else self.layout(layout)
-        self.values.append(Value(name, tensor.shape, tensor.dtype, number))  # type: ignore[arg-type]
+        self.values.append(Value(name, tensor.shape, cast(DType, tensor.dtype), number))
         return len(self.values) - 1
 
     def like(self, value: int, dtype: str | None = None, name: str | None = None) -> int:
@@ -35,17 +37,23 @@ class Tables:
         number = self._kernel_ids.setdefault((rule, placement), len(self.kernels))
         if number == len(self.kernels):
             reads = tuple(map(self.layout, placement.inner[:OUTPUT]))
-            operands = tuple((operand.shape, operand.dtype) for operand in rule.operands)
+            operands = tuple((operand.shape, cast(DType, operand.dtype)) for operand in rule.operands)
             attrs, writes = to_json_numbers(dict(rule.attrs)), self.layout(placement.inner[OUTPUT])
-            self.kernels.append(
-                Kernel(rule.op, attrs, operands, reads, writes, placement.stat_axes, placement.dispatch_axes)
-            )  # type: ignore[arg-type]
+            stat_axes, dispatch_axes = placement.stat_axes, placement.dispatch_axes
+            self.kernels.append(Kernel(rule.op, attrs, operands, reads, writes, stat_axes, dispatch_axes))
         return number
 
     def move(
-        self, steps: list[Step], value: int, source: Layout, target: Layout, when: When = "every", *,
-        fewest_bytes: bool = False, overlap: bool = False,
-    ) -> int:  # fmt: skip
+        self,
+        steps: list[Step],
+        value: int,
+        source: Layout,
+        target: Layout,
+        when: When = "every",
+        *,
+        fewest_bytes: bool = False,
+        overlap: bool = False,
+    ) -> int:
         """Appends the steps of a reshard, and returns the value that they give."""
         name, tensor = self.values[value].tensor, self.values[value].type
         key = (tensor, source, target, fewest_bytes)

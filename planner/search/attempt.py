@@ -88,11 +88,7 @@ class Attempt:
         return self.effort.solve(self.model.problem(limit), Budget(self.gap, cutoff, effort=0))
 
     def closely(self, limit: float, start: Solution | None = None, cutoff: float = math.inf) -> Solution:
-        solution = (
-            start
-            if start and start.choices
-            else self.effort.solve(self.model.problem(limit), Budget(self.gap, cutoff, effort=0))
-        )
+        solution = start if start and start.choices else self.roughly(limit, cutoff)
         if solution.status == "infeasible" or solution.lower_bound >= cutoff:
             return solution
         if solution.status == "optimal" and solution.choices and not self.model.drops_any(solution.choices):
@@ -129,14 +125,20 @@ class Attempt:
             if (outcome.priced.fits and (is_settled or solution.choices in tried)) or (best and round_ >= 3):
                 break
             tried.add(solution.choices)
-            moment = Moment(peak.rank, self.context.analysis.folding.position[peak.op]) if peak.op else None
-            if spare < 0 and moment and moment not in self.model.moments.moments:
+            if spare < 0 and (moment := self._unseen_peak(outcome)):
                 self.seen.append(moment)
                 self.forget()
                 used = self._usage(solution.choices)
+            # Margins that grow with each round keep the limit from creeping towards a fit without reaching it.
             limit = (used if spare < 0 else max(used, limit)) + spare - abs(spare) * 0.1 * round_ - 0.002 * usable
             solution = self.closely(limit)
         return best, bound
+
+    def _unseen_peak(self, outcome: Outcome) -> Moment | None:
+        """Where the program's memory peaks, unless the problem already has that moment."""
+        peak = outcome.priced.peak
+        moment = Moment(peak.rank, self.context.analysis.folding.position[peak.op]) if peak.op else None
+        return None if moment in self.model.moments.moments else moment
 
     def _usage(self, choices: Sequence[int]) -> float:
         """At the fullest moment, as the solver sees it."""
@@ -165,8 +167,8 @@ class Attempt:
             outcome = self.lowered(choices, _cost(self.model.problem(math.inf, choices), choices))
             peak = outcome.priced.peak
             best = outcome if best is None or peak.total_bytes < best.priced.peak.total_bytes else best
-            moment = Moment(peak.rank, self.context.analysis.folding.position[peak.op]) if peak.op else None
-            if moment is None or moment in self.model.moments.moments or peak.total_bytes < 1.1 * self._usage(choices):
+            moment = self._unseen_peak(outcome)
+            if moment is None or peak.total_bytes < 1.1 * self._usage(choices):
                 break
             self.seen.append(moment)
             self.forget()

@@ -96,15 +96,17 @@ class Driver:
         if not self._explore():
             self.effort.interrupted |= self.effort.is_late
             self._settle()
-        elif (
-            self.best and (miss := abs(self.best.step_time_s / (self.best.objective_s or math.inf) - 1)) > TRUSTED_MISS
-        ):
+        elif (miss := self._miss()) > TRUSTED_MISS:
             # The solver's model is rough for this graph, so the runners-up may turn out faster once they are lowered.
             self.doubt = min(miss, MAX_DOUBT)
             self.max_work = min(self.max_work, self.effort.work + (self.max_work - self.start) // 4)
             self.effort.interrupted |= not self._explore() and self.effort.is_late
         bound = min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf)
         return Result(self.best, min(self._objectives, default=math.inf), bound)
+
+    def _miss(self) -> float:
+        """How far the best plan's estimate is from the solver's cost for it, as a share."""
+        return abs(self.best.step_time_s / (self.best.objective_s or math.inf) - 1) if self.best else 0.0
 
     def _explore(self) -> bool:
         """False if work or time runs out with configurations still open."""
@@ -215,19 +217,13 @@ class Driver:
         is_done = (
             solution.status == "optimal" and solution.choices and not entry.attempt.model.drops_any(solution.choices)
         )
-        self._requeue(
-            entry,
-            solution.lower_bound if solution.status != "infeasible" else math.inf,
-            _Next.CHECK if is_done else _Next.SOLVE_CLOSELY,
-        )
+        self._requeue(entry, _bound_of(solution), _Next.CHECK if is_done else _Next.SOLVE_CLOSELY)
 
     def _solve_closely(self, entry: _Entry) -> None:
         cutoff = self._cutoff()
         solution = entry.attempt.closely(self.limit, entry.solution, cutoff)
         if solution.lower_bound >= cutoff:
-            self._requeue(
-                entry, solution.lower_bound if solution.status != "infeasible" else math.inf, _Next.SOLVE_CLOSELY
-            )
+            self._requeue(entry, _bound_of(solution), _Next.SOLVE_CLOSELY)
         elif solution.choices:
             entry.solution = solution
             self._requeue(entry, solution.lower_bound, _Next.CHECK)
@@ -247,14 +243,17 @@ class Driver:
             self.best = outcome
 
 
+def _bound_of(solution: Solution) -> float:
+    return math.inf if solution.status == "infeasible" else solution.lower_bound
+
+
 def least_state_bytes(context: Context) -> float:
     """Weights, gradients and optimizer state, spread evenly over all devices."""
     analysis, total = context.analysis, 0.0
     for name, source in analysis.graph.sources.items():
         if analysis.is_weight(name):
             trained = name in analysis.differentiated
-            copies = 1 + trained * (1 + OPTIMIZER_STATES[analysis.training.optimizer])
-            total += (
-                copies * math.prod(source.shape) * ITEM_BYTES[master_dtype(source.dtype, trained, analysis.training)]
-            )
+            copies = 2 + OPTIMIZER_STATES[analysis.training.optimizer] if trained else 1
+            item_bytes = ITEM_BYTES[master_dtype(source.dtype, trained, analysis.training)]
+            total += copies * math.prod(source.shape) * item_bytes
     return total / context.links.cluster.device_count

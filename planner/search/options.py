@@ -175,9 +175,9 @@ def _price(
         if masks.any():
             seconds = groups.seconds(kind, masks, size * np.minimum(share, 1) * rule.type_of(operand).item_bytes)
             exchanges.append((seconds, any(wanted) if operand == OUTPUT else wanted[operand]))
-    lopsided = False
+    lopsided: bool | NDArray[np.bool_] = False
     if rule.scores and (queries := rule.scores.queries) in counts:
-        lopsided = np.array([count > 1 and not is_balanced(rule, queries, count) for count in counts[queries].tolist()])  # type: ignore[assignment]
+        lopsided = np.array([count > 1 and not is_balanced(rule, queries, count) for count in counts[queries].tolist()])
     tile = Tile(local, elements, lopsided)
     forward_s, backward_s = kernel_seconds(rule, tile, wanted, links.device, training)
     seconds = {"forward": zeros + forward_s, "backward": zeros + backward_s}
@@ -186,9 +186,8 @@ def _price(
         seconds["backward"] += exchange_s * has_gradient
     for kind, phase, buffer_bytes in inner_collectives(rule, tile):
         factors = rule.stat if kind == "all_reduce" else rule.dispatch[:1] if rule.dispatch else ()
-        if (split := [grid.splits[factor] for factor in factors if factor in counts]) and (
-            phase == "forward" or any(wanted)
-        ):
+        split = [grid.splits[factor] for factor in factors if factor in counts]
+        if split and (phase == "forward" or any(wanted)):
             masks = np.bitwise_or.reduce(split)
             seconds[phase] += groups.seconds(kind, masks, buffer_bytes * received_share(kind, groups.sizes(masks)))
     tape = kept_bytes(rule, tile, training) if any(wanted) else 0

@@ -19,7 +19,7 @@ import numpy as np
 from cost_models import stream_s
 from planner.graph.analysis import Flow, Reader
 from planner.graph.schema import Buffer
-from planner.layouts.layout import Layout
+from planner.layouts.layout import COPY, Layout
 from planner.request import Recipe
 from planner.rules import OUTPUT
 from planner.search.candidates import enumerate_options
@@ -111,9 +111,8 @@ class Formulation:
 
     def _op(self, name: str) -> int:
         costs, copies = self.options[name].costs, len(self.context.analysis.copies[name])
-        return self.node(
-            (costs.forward_s + costs.backward_s) * (copies * self.runs(name) * self.context.workload.fused_share(name))
-        )
+        runs = copies * self.runs(name) * self.context.workload.fused_share(name)
+        return self.node((costs.forward_s + costs.backward_s) * runs)
 
     def _edge(self, first: int, second: int, table: Floats) -> None:
         if len(table) == 1:
@@ -137,10 +136,17 @@ class Formulation:
         tensor = analysis.batching.type_of(name, self.configuration.micro_batches)
         table = forward_s = self.reshards.table(tensor, source.layouts, target.layouts, False)
         is_result = target is path.result
-        if analysis.wanted[reader[0]][reader[1]] if reader else name in analysis.differentiated and not is_result:
+        if reader:
+            op, operand = reader
+            has_gradient = analysis.wanted[op][operand]
+        else:
+            has_gradient = name in analysis.differentiated and not is_result
+        if has_gradient:
             table = table + self.reshards.table(tensor, source.layouts, target.layouts, True)
+        # A result that is summed over the micro-batches is delivered once.
         runs = float(not self.relaxed) if is_result and name in analysis.batching.summed else self.runs(name)
         runs *= 1 - analysis.training.stack.activation_overlap
+        # A forbidden pair stays forbidden where time does not count, and zero times infinity is not a number.
         table = table * (runs * len(flow.tensors)) if runs else np.where(np.isinf(table), np.inf, 0)
         self._edge(source.node, target.node, table if rows is None else table[rows])
         if rows is None:
@@ -154,9 +160,8 @@ class Formulation:
         readers = [self.end(reader) for reader in flow.readers]
         pin = self.context.pins.tensors.get(name)
         pinned = Choices.pinned([pin], self.mesh) if pin else None
-        wanted = tuple(end.layouts for end in readers) or (
-            Choices(states_of(((-1,) * len(self.mesh.shape),), len(self.mesh.shape))),
-        )
+        axis_count = len(self.mesh.shape)
+        wanted = tuple(end.layouts for end in readers) or (Choices(states_of(((COPY,) * axis_count,), axis_count)),)
         if flow.producer is not None:
             last = self.end((flow.producer, OUTPUT))
         elif analysis.is_weight(name):
@@ -172,18 +177,24 @@ class Formulation:
             path.stops.append(self._stop(layouts))
             self._link(path, flow, last, path.stops[-1])
             last = path.stops[-1]
-        if stops and (additions := sum(analysis.wanted[op][operand] for op, operand in flow.readers) - 1) > 0:
-            tensor = analysis.batching.type_of(name, self.configuration.micro_batches)
-            adding_s = stream_s(
-                self.context.links.device, 3 * tensor.item_bytes * last.layouts.elements(self.mesh, tensor.shape)
-            )
-            self.costs[last.node] = self.costs[last.node] + additions * len(flow.tensors) * self.weight * adding_s
+        if stops:
+            self._sum_of_gradients(flow, last)
         for reader, end in zip(flow.readers, readers, strict=True):
             self._link(path, flow, last, end, reader)
         if name in analysis.graph.outputs:
             path.result = self._stop(pinned or merged((last.layouts,), summed=True, unshared=True))
             self._link(path, flow, last, path.result)
         return path
+
+    def _sum_of_gradients(self, flow: Flow, shared: End) -> None:
+        """The readers' gradients are added up in the layout that they share. An addition moves three tiles."""
+        analysis = self.context.analysis
+        additions = sum(analysis.wanted[op][operand] for op, operand in flow.readers) - 1
+        if additions > 0:
+            tensor = analysis.batching.type_of(flow.tensors[0], self.configuration.micro_batches)
+            moved_bytes = 3 * tensor.item_bytes * shared.layouts.elements(self.mesh, tensor.shape)
+            adding_s = stream_s(self.context.links.device, moved_bytes)
+            self.costs[shared.node] = self.costs[shared.node] + additions * len(flow.tensors) * self.weight * adding_s
 
     def _free(self, readers: Sequence[End]) -> Path:
         """A tensor that each reader gets in whatever layout it likes, except as a partial sum."""
@@ -199,19 +210,13 @@ class Formulation:
             return self._free(readers)
         if isinstance(analysis.graph.sources[name], Buffer):
             axes = axes._replace(zero=0)
-        # Each weight has its share of a pass in which to travel, but no more than the ops before it in its stage take.
-        before_s, count = context.workload.before_s, self.configuration.micro_batches
-        starts = np.array(self.partition.starts)
-        earlier_s = before_s[positions] - before_s[starts[np.searchsorted(starts, positions, side="right") - 1]]
-        windows_s = np.minimum(before_s[-1] * tensor.bytes / max(context.weight_bytes, 1), earlier_s)
-        window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=before_s[-1]))
-        window_s /= count * self.mesh.size
+        window_s = self._travel_window_s(flow, tensor.bytes, positions)
         share = FORWARD_SHARE if analysis.is_training else 1.0
         use = Use(
             tensor,
             name in analysis.differentiated,
             name in analysis.saved,
-            count,
+            self.configuration.micro_batches,
             window_s * share,
             window_s * (1 - share),
         )
@@ -231,6 +236,14 @@ class Formulation:
         ):
             self.load(self.loads, node, usage, alive)
         return path
+
+    def _travel_window_s(self, flow: Flow, size_bytes: int, positions: np.ndarray) -> float:
+        """Each weight has its share of a pass in which to travel, but no more than its stage's earlier ops take."""
+        before_s, starts = self.context.workload.before_s, np.array(self.partition.starts)
+        earlier_s = before_s[positions] - before_s[starts[np.searchsorted(starts, positions, side="right") - 1]]
+        windows_s = np.minimum(before_s[-1] * size_bytes / max(self.context.weight_bytes, 1), earlier_s)
+        window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=before_s[-1]))
+        return window_s / (self.configuration.micro_batches * self.mesh.size)
 
     def _equality(self, used: Choices, wanted: Choices) -> Floats:
         rows = {layout: row for row, layout in enumerate((*used.states.rows, *used.foreign))}
@@ -261,7 +274,8 @@ class Formulation:
             return
         latency_s, per_byte_s = context.links.between_stages(self.mesh.size)
         share = context.links.device.overlap_cost if context.analysis.training.overlap else 1.0
-        runs = (1 + context.analysis.is_training) * share * count / ranks
+        directions = 2 if context.analysis.is_training else 1
+        runs = directions * share * count / ranks
         for name, boundaries in context.workload.crossings(ranks, virtual).items():
             sent, node = self.tile_bytes((name, OUTPUT)), self.nodes[name]
             if context.analysis.training.stack.scattered_messages:
