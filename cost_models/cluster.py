@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from cost_models.device import Device, Positive, preset
 from cost_models.preset_files import preset_name
@@ -17,7 +17,14 @@ _MAX_RUNTIME_RESERVE_SHARE = 0.05
 _OVERRIDES = ("memory_gib", "intra_node_gb_per_s", "inter_node_gb_per_s")
 _SHORT_FORM = re.compile(r"(?P<device>[^:]+)(?::\s*(?:(?P<nodes>\d{1,12})\s*[xX*\u00d7]\s*)?(?P<devices>\d{1,12}))?")
 
-Count = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES)]
+
+def _refuse_bool(count: Any) -> Any:
+    if isinstance(count, bool):
+        raise ValueError("give a number, not true or false.")
+    return count
+
+
+Count = Annotated[int, Field(ge=1, le=MAX_DEVICES), BeforeValidator(_refuse_bool)]
 
 
 class Cluster(BaseModel):

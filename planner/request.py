@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_v
 from cost_models import Cluster, Device
 from planner.errors import InvalidInputError
 from planner.files import DOCUMENT_SUFFIXES, read_document
+from planner.frontends.untrusted_config import FLOAT_TAG
 from planner.graph.schema import Graph, Name, to_json_numbers
 from planner.schema import Schema, refuse_unknown_keys, validate
 from planner.stack import Stack
@@ -49,9 +50,10 @@ class ModelSpec(Schema):
     @field_validator("hf_config", mode="before")
     @classmethod
     def _as_saved(cls, config: Any) -> Any:
-        """In Python and in YAML, a config's `id2label` has numbers as keys."""
+        """Strict JSON, as transformers writes it: `id2label` has text as keys, and infinity is tagged."""
         try:
-            return json.loads(config.to_json_string() if hasattr(config, "to_json_string") else json.dumps(config))
+            text = config.to_json_string() if hasattr(config, "to_json_string") else json.dumps(config)
+            return json.loads(text, parse_constant=lambda name: {FLOAT_TAG: name})
         except (TypeError, RecursionError) as error:
             raise ValueError(f"this is not the content of a config.json: {error}") from None
 

@@ -11,7 +11,8 @@ from planner.errors import RunError
 from planner.loading import plan_from_dict
 from planner.plan import Plan
 from planner.progress import Progress, no_progress
-from planner.request import Request, request_from
+from planner.request import ModelSpec, Request, request_from
+from planner.schema import validate
 from shardwright.connection import LONG_POLL_S, Connection, ServiceError, error_from_problem
 
 __all__ = ["Client", "ServiceError"]
@@ -115,5 +116,6 @@ def _self_contained(request: Request) -> dict[str, Any]:
     if request.model and request.model.name:
         from planner.frontends.hub import read_config
 
-        body["model"].update(name=None, hf_config=read_config(request.model.name))
+        spec = body["model"] | {"name": None, "hf_config": read_config(request.model.name)}
+        body["model"] = validate(ModelSpec, spec).model_dump()
     return body

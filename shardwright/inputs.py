@@ -69,6 +69,10 @@ def _from_document(source: str, path: Path) -> dict[str, Any]:
         raise InvalidInputError(f"{source} is a plan already. See `shardwright explain`.")
     if "model_type" in document:
         return {"model": {"hf_config": document}}
+    if document.keys().isdisjoint(("ops", "graph", "model", "cluster")):
+        raise InvalidInputError(
+            f"{source} has none of `graph` or `model` (a request), `ops` (a graph) and `model_type` (a config)."
+        )
     return {"graph": document} if "ops" in document else document
 
 

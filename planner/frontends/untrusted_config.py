@@ -5,6 +5,8 @@ from typing import Any
 
 from planner.errors import InvalidInputError
 
+FLOAT_TAG = "__float__"
+"""transformers saves infinity, as in Mamba 2's `time_step_limit`, as {"__float__": "Infinity"}."""
 MAX_DEPTH = 8
 MAX_LIST_LENGTH = 100_000
 _LIMITS = (
@@ -40,6 +42,8 @@ def _checked(item: Any, key: str, path: str, depth: int) -> Any:
         raise InvalidInputError(f"{path:.200} nests deeper than {MAX_DEPTH} or has over {MAX_LIST_LENGTH} entries.")
     if key in ("id2label", "label2id"):
         return item
+    if isinstance(item, dict) and item.get(FLOAT_TAG) in ("Infinity", "-Infinity", "NaN"):
+        item = float(item[FLOAT_TAG])
     if isinstance(item, dict):
         return checked_config(item, path, depth + 1)
     if isinstance(item, list):

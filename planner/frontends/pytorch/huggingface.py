@@ -1,5 +1,7 @@
 """Captures a transformers model from its config alone, with the usual inputs and loss of its task."""
 
+import dataclasses
+import difflib
 import itertools
 import os
 from collections.abc import Iterator
@@ -33,6 +35,8 @@ _TASKS = {
     "question_answering": "QUESTION_ANSWERING",
     "audio_classification": "AUDIO_CLASSIFICATION",
 }
+_MISSPELT_RATIO = 0.73
+"""The least likeness of two keys; that of `num_layers` and `num_hidden_layers` is 0.74."""
 _ANSWER_SPAN = ("start_positions", "end_positions")
 
 
@@ -107,6 +111,23 @@ def _choose_task(config: Any, model_type: str, wanted: str | None) -> str:
     return wanted or (saved or offered)[0]
 
 
+def _refuse_misspelt_sizes(settings: dict[str, Any], config_class: Any) -> None:
+    """transformers ignores an unknown key, so a config written by hand would silently get the default size."""
+    if settings.keys() & {"transformers_version", "architectures"}:
+        return
+    aliases = config_class.attribute_map
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+    given = {aliases.get(key, key) for key in settings}
+    left = [name for name, value in defaults.items() if type(value) is int and aliases.get(name, name) not in given]
+    known = {*defaults, *aliases, *aliases.values(), *dir(config_class)}
+    for key in (key for key, value in settings.items() if type(value) is int and key not in known):
+        if near := difflib.get_close_matches(key[:100], left, n=1, cutoff=_MISSPELT_RATIO):
+            raise InvalidInputError(
+                f"A {config_class.model_type} config has no {key!r:.100}, so {near[0]} would keep its default of "
+                f"{defaults[near[0]]}. Did you mean {near[0]!r}?"
+            )
+
+
 def _build(settings: dict[str, Any], wanted_task: str | None, dtype: str | None) -> tuple[Any, str]:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -117,6 +138,7 @@ def _build(settings: dict[str, Any], wanted_task: str | None, dtype: str | None)
             "For your own class, use shardwright.capture."
         )
     try:
+        _refuse_misspelt_sizes(settings, transformers.CONFIG_MAPPING[model_type])
         config = transformers.AutoConfig.for_model(**settings)
         task = _choose_task(config, model_type, wanted_task)
         names = _class_names(task, model_type)

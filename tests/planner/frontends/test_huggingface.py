@@ -11,6 +11,7 @@ from planner.errors import InvalidInputError
 from planner.frontends.hub import read_config
 from planner.frontends.pytorch import capture, huggingface
 from planner.frontends.pytorch.huggingface import capture_spec
+from planner.frontends.untrusted_config import checked_config
 from planner.graph.typed import infer_types
 from planner.request import ModelSpec
 from tests.models.zoo import DECODER, ENCODER
@@ -183,3 +184,16 @@ def test_configs_are_read_from_files_folders_and_the_hub(tmp_path, monkeypatch):
 def test_a_config_as_python_holds_it():
     config = transformers.AutoConfig.for_model(**LLAMA)
     assert graph_of(config.to_dict()) == graph_of(config) == graph_of(LLAMA)
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("hiden_size", "hidden_size"), ("num_layers", "num_hidden_layers")])
+def test_a_misspelt_size_is_not_replaced_by_the_default(wrong, right):
+    with pytest.raises(InvalidInputError, match=f"Did you mean '{right}'"):
+        graph_of({wrong if key == right else key: value for key, value in LLAMA.items()})
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_infinity_as_each_release_of_transformers_saves_it(infinity):
+    spec = ModelSpec(hf_config={"time_step_limit": [0.0, infinity]}, batch=1)
+    sent = json.loads(json.dumps(spec.hf_config, allow_nan=False))
+    assert checked_config(sent) == {"time_step_limit": [0.0, float("inf")]}
