@@ -45,7 +45,7 @@ def _parse_yaml(data: bytes) -> Any:
     class Loader(yaml.SafeLoader):
         """Reads 1e9 as a number, as JSON and YAML 1.2 do."""
 
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("+-0123456789"))  # type: ignore[no-untyped-call]
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("+-0123456789"))
 
     @cache
     def count_values(node: yaml.Node) -> int:

@@ -12,6 +12,8 @@ from planner.tensors import TensorType
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_Replacement = tuple[str, tuple[str, ...], dict[str, Any]]
+"""An op, its inputs and its attrs."""
 
 
 class Editor:
@@ -52,7 +54,13 @@ def simplify(graph: TypedGraph, pinned: Container[str]) -> TypedGraph:
     for node in graph.nodes.values():
         if node.rule.op == "cross_entropy" and node.rule.attrs["reduction"] == "mean" and len(node.inputs) == 2:
             editor.add(node.name, "cross_entropy", (*node.inputs, _label_count(editor, node)), node.rule.attrs)
-        elif node.name in pinned or not (_hold_reshaped(editor, node, pinned) or _fold(editor, node, pinned)):
+        elif node.name in pinned:
+            editor.keep(node)
+        elif _hold_reshaped(editor, node, pinned):
+            editor.add(node.name, "identity", node.inputs, {})
+        elif replacement := _folded(editor, node, pinned):
+            editor.add(node.name, *replacement)
+        else:
             editor.keep(node)
     return _with_chains_together(editor.finish())
 
@@ -101,47 +109,50 @@ def _hold_reshaped(editor: Editor, node: Node, pinned: Container[str]) -> bool:
     if [size for size in source.shape if size != 1] == [size for size in node.rule.result.shape if size != 1]:
         return False
     editor.declare(name, source.model_copy(update={"shape": node.rule.result.shape}))
-    editor.add(node.name, "identity", node.inputs, {})
     return True
 
 
-def _fold(editor: Editor, node: Node, pinned: Container[str]) -> bool:
+def _folded(editor: Editor, node: Node, pinned: Container[str]) -> _Replacement | None:
     """Folds uniform constants into their readers, and turns arithmetic that changes nothing into a view."""
-    op, attrs, result = node.rule.op, node.rule.attrs, node.rule.result
+    op, result = node.rule.op, node.rule.result
     if op not in (*_NEUTRAL, "reshape", "transpose", "expand", "slice", "identity", "cast"):
-        return False
+        return None
     values = [_uniform(editor, name, result) if name not in pinned else None for name in node.inputs]
-    if op not in _NEUTRAL:
-        if values[0] is not None:
-            return bool(editor.add(node.name, "full", (), {**result._asdict(), "value": values[0]}))
-        return (
-            op == "cast"
-            and node.rule.operands[0] == result
-            and bool(editor.add(node.name, "identity", node.inputs, {}))
-        )
+    if op in _NEUTRAL:
+        return _folded_arithmetic(editor, node, values)
+    if values[0] is not None:
+        return _full(result, values[0])
+    return ("identity", node.inputs, {}) if op == "cast" and node.rule.operands[0] == result else None
+
+
+def _folded_arithmetic(editor: Editor, node: Node, values: list[Any]) -> _Replacement | None:
+    """`values` has, for each input, the number that fills it or None."""
+    op, attrs, result = node.rule.op, node.rule.attrs, node.rule.result
     inputs, reverse = node.inputs, attrs["reverse"]
     if len(inputs) == 1:
-        values.append(attrs["scalar"])
+        values = [*values, attrs["scalar"]]
     elif values[1] is None:
         inputs, values, reverse = inputs[::-1], values[::-1], not reverse
     if values[1] is None or not result.is_float:
-        return False
+        return None
     if values[0] is not None and op in _ARITHMETIC and result.item_bytes >= 4:
         value = _ARITHMETIC[op](*(values[::-1] if reverse else values))
-        return abs(value) < 1e38 and bool(editor.add(node.name, "full", (), {**result._asdict(), "value": value}))
+        return _full(result, value) if abs(value) < 1e38 else None
     if editor.types[inputs[0]] != result:
-        return False
+        return None
     if values[1] == _NEUTRAL[op] and (not reverse or op in ("add", "mul")):
-        return bool(editor.add(node.name, "identity", inputs[:1], {}))
+        return "identity", inputs[:1], {}
     # A 16-bit constant is rounded before use, and a scalar attr is not.
-    return result.item_bytes >= 4 and bool(
-        editor.add(node.name, op, inputs[:1], {"scalar": values[1], "reverse": reverse})
-    )
+    return (op, inputs[:1], {"scalar": values[1], "reverse": reverse}) if result.item_bytes >= 4 else None
+
+
+def _full(result: TensorType, value: Any) -> _Replacement:
+    return "full", (), {**result._asdict(), "value": value}
 
 
 def _uniform(editor: Editor, name: str, result: TensorType) -> Any:
     """The one value of a `full` of the result's dtype, else None."""
     node = editor.nodes.get(name)
-    return (
-        node.rule.attrs["value"] if node and node.rule.op == "full" and node.rule.result.dtype == result.dtype else None
-    )
+    if node and node.rule.op == "full" and node.rule.result.dtype == result.dtype:
+        return node.rule.attrs["value"]
+    return None

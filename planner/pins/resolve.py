@@ -28,7 +28,7 @@ class Pins:
     def __bool__(self) -> bool:
         return bool(self.ops or self.tensors)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.ops or name in self.tensors
 
 

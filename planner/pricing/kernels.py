@@ -60,13 +60,12 @@ def kernel_seconds(
     ]
     if rule.scores:
         scores, fused = rule.scores, training.attention == "fused"
-        shape = [
-            tile.size(scores.batch_heads),
-            *(tile.factors[name] for name in (scores.queries, scores.keys, scores.head_dim)),
-        ]
+        batch_heads = tile.size(scores.batch_heads)
+        queries, keys, head_dim = (tile.factors[name] for name in (scores.queries, scores.keys, scores.head_dim))
         visible = np.where(tile.lopsided, min(1.0, 2 * scores.visible), scores.visible)
+        shape = (batch_heads, queries, keys, head_dim, visible)
         forward, backward = (
-            attention_s(device, rule.result.dtype, *shape, visible, fused=fused, backward=backward)  # type: ignore[call-arg, misc]
+            attention_s(device, rule.result.dtype, *shape, fused=fused, backward=backward)
             / training.stack.attention_speed
             for backward in (False, True)
         )
@@ -183,12 +182,12 @@ def inner_collectives(rule: Rule, tile: Tile) -> Iterator[InnerCollective]:
         tile.size([factor for factor in rule.dims[0] if factor and factor not in rule.stat]) if rule.statistics else 0
     )
     for statistic in rule.statistics:
-        yield InnerCollective("all_reduce", statistic.phase, statistic.count * 4 * rows)
+        yield InnerCollective("all_reduce", statistic.phase, statistic.width * 4 * rows)
     if rule.dispatch:
         # Routing is taken to be even among the experts.
         tokens = tile.elements[1] * rule.operands[0].shape[-1] * rule.result.item_bytes
         for phase in ("forward", "forward", "backward", "backward"):
-            yield InnerCollective("all_to_all", phase, tokens)  # type: ignore[arg-type]
+            yield InnerCollective("all_to_all", phase, tokens)
 
 
 def received_share(kind: str, group_size: Sizes) -> Sizes:

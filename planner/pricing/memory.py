@@ -102,8 +102,8 @@ class _Walk:
 
     def _step(self, step: Step, backward: bool) -> None:
         for value in reads(step) if self.in_flight else ():
-            for storage in self.in_flight.pop(value, ()):
-                self._release(storage)
+            for sent in self.in_flight.pop(value, ()):
+                self._release(sent)
         if isinstance(step, Accumulate) and (step.total in self.storages or step.total in self.resident):
             return
         for value in writes(step):

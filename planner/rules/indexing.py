@@ -1,6 +1,6 @@
 """Ops that pick elements by index. Where the indexed dim is split, a device gives zero for indices that it lacks."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -13,7 +13,7 @@ def _check_indices(indices: TensorType) -> None:
     require(indices.dtype in ("int32", "int64"), "the indices must be int32 or int64.")
 
 
-def _splitting(table: TensorType) -> dict[str, list[str]]:
+def _splitting(table: TensorType) -> dict[str, Any]:
     return {"whole" if table.dtype == "bool" else "summed": ["entry"]}
 
 
@@ -25,7 +25,7 @@ def embedding(table: TensorType, indices: TensorType, *, axis: int = 0, padding_
     picked = tuple(f"i{dim}" for dim in range(indices.rank))
     return Rule.of(
         [(*dims[:axis], "entry", *dims[axis + 1 :]), picked], dims[:axis] + picked + dims[axis + 1 :],
-        [table, indices], "index", dtype=table.dtype, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(table),  # type: ignore[arg-type]
+        [table, indices], "index", dtype=table.dtype, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(table),
     )  # fmt: skip
 
 
@@ -36,7 +36,7 @@ def gather(x: TensorType, indices: TensorType, *, axis: int = -1) -> Rule:
     (axis,), dims = checked_axes(axis, x.rank), numbered(x.rank)
     return Rule.of(
         [(*dims[:axis], "entry", *dims[axis + 1 :]), dims], dims, [x, indices], "index", dtype=x.dtype,
-        broadcast=dims, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(x),  # type: ignore[arg-type]
+        broadcast=dims, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(x),
     )  # fmt: skip
 
 

@@ -43,9 +43,9 @@ class Window(NamedTuple):
 
 
 class Statistic(NamedTuple):
-    """One all-reduce that the kernel runs when a stat factor is split: `count` float32 values per unreduced index."""
+    """One all-reduce that the kernel runs when a stat factor is split: `width` float32 values per unreduced index."""
 
-    count: int = 1
+    width: int = 1
     phase: Literal["forward", "backward"] = "forward"
 
 

@@ -88,7 +88,8 @@ _layout = lru_cache(maxsize=16_384)(Layout.from_states)
 def _elements(states: States, mesh: Mesh, shape: tuple[int, ...]) -> Floats:
     cuts = states.array[:, :, None] == np.arange(len(shape))
     counts = np.where(cuts, np.array(mesh.shape, np.int64)[:, None], 1).prod(1)
-    return (-(-np.array(shape, np.int64) // counts)).prod(1, dtype=np.float64)
+    longest = -(-np.array(shape, np.int64) // counts)
+    return np.asarray(longest.prod(1, dtype=np.float64))
 
 
 @lru_cache(maxsize=16_384)

@@ -55,7 +55,9 @@ def _variants(used: Choices, rank: int, axes: Axes, levels: tuple[int, ...], lin
         else:
             spreads = [copies[start:] for start in range(len(copies))]
         variants = [(zero, spread) for spread in spreads if spread for zero in levels if zero]
-        for zero, spread in [(0, ())] * (0 in levels or not variants) + variants:
+        if 0 in levels or not variants:
+            variants.insert(0, (0, ()))
+        for zero, spread in variants:
             rows.append((option, zero, spread, mesh.count(spread)))
             terms.append(_terms(mesh, layout.shared, spread, links))
     options, zeros, spreads, degrees = map(list, zip(*rows, strict=True))
@@ -141,10 +143,8 @@ def holdings_of(
         latency_s, per_byte_s, bucket = variants.terms.transpose(1, 0, 2)
         gather_s, scatter_s, rest_s = latency_s * np.clip(sizes / bucket, 0.02, 1) + per_byte_s * sizes
     else:
-        source, stored = (
-            Choices.pinned([pinned], mesh),
-            np.full(len(zero), float(pinned.largest_elements(tensor.shape))),
-        )
+        source = Choices.pinned([pinned], mesh)
+        stored = np.full(len(zero), float(pinned.largest_elements(tensor.shape)))
         gather_s, scatter_s = (
             reshards.table(tensor, source, used, backward)[0, variants.used] for backward in (False, True)
         )

@@ -98,7 +98,7 @@ class Moments:
     def saved(self, positions: Positions) -> Floats:
         on_rank = self._on_rank(positions)
         made = on_rank & (positions[None, :] <= self.positions[:, None])
-        return _count(on_rank) * self.others_in_flight + _count(made)
+        return np.asarray(_count(on_rank) * self.others_in_flight + _count(made))
 
     def gradients(self, positions: Positions) -> Floats:
         return _count(self._on_rank(positions) & ((positions >= self.positions[:, None]) | self.accumulates[:, None]))

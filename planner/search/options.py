@@ -139,7 +139,7 @@ class _Groups:
 
     def sizes(self, masks: NDArray[np.int64]) -> NDArray[np.int64]:
         bits = masks[:, None] >> np.arange(len(self.mesh.shape)) & 1
-        return np.where(bits, self.mesh.shape, 1).prod(1, dtype=np.int64)
+        return np.asarray(np.where(bits, self.mesh.shape, 1).prod(1, dtype=np.int64))
 
     def seconds(self, kind: str, masks: NDArray[np.int64], recv_bytes: Floats) -> Floats:
         listed = masks.tolist()
@@ -173,8 +173,8 @@ def _price(
             kind = kind if window else "exchange"
         elements.append(size)
         if masks.any():
-            seconds = groups.seconds(kind, masks, size * np.minimum(share, 1) * rule.type_of(operand).item_bytes)
-            exchanges.append((seconds, any(wanted) if operand == OUTPUT else wanted[operand]))
+            exchange_s = groups.seconds(kind, masks, size * np.minimum(share, 1) * rule.type_of(operand).item_bytes)
+            exchanges.append((exchange_s, any(wanted) if operand == OUTPUT else wanted[operand]))
     lopsided: bool | NDArray[np.bool_] = False
     if rule.scores and (queries := rule.scores.queries) in counts:
         lopsided = np.array([count > 1 and not is_balanced(rule, queries, count) for count in counts[queries].tolist()])

@@ -90,7 +90,8 @@ class Recomputation:
             in_scope = not folding.runs or saved.holder[0] in folding.block
             return np.array([float(in_scope and (policy == "full" or saved.is_selected))])
         per_rank = math.ceil(len(saved.names) / formulation.configuration.pipeline_ranks)
-        return np.unique(np.ceil(np.linspace(0, per_rank, min(per_rank, MAX_LEVELS) + 1))) / per_rank
+        dropped_blocks = np.unique(np.ceil(np.linspace(0, per_rank, min(per_rank, MAX_LEVELS) + 1)))
+        return np.asarray(dropped_blocks / per_rank)
 
     def problem(self, limit: float, under: Sequence[int] | None = None) -> Problem:
         """With recomputation priced under the given choices, or else at its least."""

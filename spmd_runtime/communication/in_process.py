@@ -1,7 +1,7 @@
 """All ranks in one process."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from spmd_runtime.communication.communicator import Channel, Collective, Communicator, Group, Wait
 from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message
 
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class InProcess(Communicator):
@@ -25,7 +25,7 @@ class InProcess(Communicator):
         members = [[place[rank] for rank in group] for group in dict.fromkeys(groups)]
 
         def start(messages: Sequence[Message], overlap: bool) -> Wait:
-            replies = {}
+            replies: dict[int, Tensor] = {}
             for group in members:
                 replies.update(zip(group, _replies([messages[member] for member in group]), strict=True))
             return lambda: [replies[member] for member in range(len(ranks))]

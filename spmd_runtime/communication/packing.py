@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 class _Copy(NamedTuple):
     """A box, and its place in the buffer."""
 
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
     shape: Shape
     start: int
     stop: int

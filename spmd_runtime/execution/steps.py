@@ -73,7 +73,8 @@ class Resolver:
         self.slots: list[Slots] = [[None] * len(program.values) for _ in self.ranks]
         self.after_send: Run = lambda: None
         # Repeated layers have equal kernels and moves, which are resolved once.
-        self._kernels, self._transfers, self._collective = map(cache, (self._kernel, self._transfer, self._connect))
+        self._kernels, self._transfers = cache(self._kernel), cache(self._transfer)
+        self._collective = cache(self._connect)
         self._passes, self._message_shapes = cache(passes_for), cache(self.local_shapes)
         stages = program.stages[pipeline_rank :: program.pipeline_ranks]
         steps = [step for stage in stages for step in (*stage.forward, *stage.backward)]
@@ -92,12 +93,10 @@ class Resolver:
         return DTYPES[self.program.values[value].dtype]
 
     def sites(self, step: Compute | Gradient) -> list[Site]:
-        sites: list[Site] = self._kernels(step.kernel, self._wanted.get(step.op))[0]
-        return sites
+        return self._kernels(step.kernel, self._wanted.get(step.op))[0]
 
     def passes(self, step: Compute | Gradient) -> list[Passes]:
-        passes: list[Passes] = self._kernels(step.kernel, self._wanted.get(step.op))[1]
-        return passes
+        return self._kernels(step.kernel, self._wanted.get(step.op))[1]
 
     def resolve(self, step: Step) -> Run:
         """For any step but a move that communicates."""

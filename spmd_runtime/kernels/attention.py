@@ -132,7 +132,7 @@ class Attention:
         query, key, value, *bias = operands
 
         def by_key_head(gradient: Tensor) -> Tensor:
-            return gradient.unflatten(1, (key.shape[1], -1)).sum(2)
+            return torch.unflatten(gradient, 1, (key.shape[1], -1)).sum(2)
 
         of_value = by_key_head(self._dropped(draws, block, probabilities).mT @ upstream)
         slope = self._dropped(draws, block, upstream @ _for_each_head(value, query).mT)

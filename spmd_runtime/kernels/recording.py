@@ -44,7 +44,8 @@ class Recording:
 
         anchor = torch.empty(0, requires_grad=True)
         with torch.enable_grad(), saved_tensors_hooks(pack, _unpack):
-            entered = [_Entry.apply(anchor, x) if wants else x for x, wants in zip(inputs, wanted, strict=True)]
+            enter: Callable[..., Tensor] = _Entry.apply
+            entered = [enter(anchor, x) if wants else x for x, wants in zip(inputs, wanted, strict=True)]
             result = function(*entered)
             self._inputs = [get_gradient_edge(x) if wants else None for x, wants in zip(entered, wanted, strict=True)]
             self._output = get_gradient_edge(result)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,25 +22,28 @@ def initial_value(model: nn.Module, name: str, seed: int, init: Initialiser | No
     *path, attribute = name.split(".")
     chain = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
     owner = chain[-1]
-    table = owner._parameters if attribute in owner._parameters else owner._buffers
+    table: dict[str, Any] = owner._parameters if attribute in owner._parameters else owner._buffers
     placeholder = getattr(owner, attribute)
     # Whatever else is real in these modules must not be initialised again.
-    tables = [each for module in model.modules() for each in (module._parameters, module._buffers)]
+    tables: list[dict[str, Any]] = [
+        each for module in model.modules() for each in (module._parameters, module._buffers)
+    ]
     saved = [dict(each) for each in tables]
     try:
         for each in tables:
-            each.update({key: _like(real, real.to("meta")) for key, real in each.items() if _is_real(real)})  # type: ignore[misc,arg-type,union-attr]
-        table[attribute] = _like(placeholder, _unset(placeholder))  # type: ignore[assignment]
+            each.update({key: _like(real, real.to("meta")) for key, real in each.items() if _is_real(real)})
+        table[attribute] = _like(placeholder, _unset(placeholder))
         with torch.random.fork_rng([]), torch.no_grad(), torch.device("cpu"):
             torch.default_generator.manual_seed(seed_from(seed, name))
             for depth in reversed(range(len(chain))):
                 _reset(chain[: depth + 1])
-            for module in reversed(chain) if init else ():
-                init(module)  # type: ignore[misc]
+            if init:
+                for module in reversed(chain):
+                    init(module)
         value: Tensor = getattr(owner, attribute).detach()
     finally:
         for each, old in zip(tables, saved, strict=True):
-            each.update(old)  # type: ignore[arg-type]
+            each.update(old)
     if value.is_meta or _is_unset(value):
         raise InvalidInputError(
             f"{name} is on the meta device, and nothing gives it a value. Give {type(owner).__name__} a "

@@ -60,7 +60,7 @@ def uniform(call: Call, x: Value, low: float = 0.0, high: float = 1.0) -> Value:
 @translates("normal_ normal")
 def normal(call: Call, *args: Any, **options: Any) -> Value:
     given = args[1:] if call.name == "normal_" else args[:2]
-    mean, deviation = (*given, *(0.0, 1.0)[len(given) :])
+    mean, deviation = given[0] if given else 0.0, given[1] if len(given) > 1 else 1.0
     return call.builder.detach(_scaled(call, _draw(call, "normal"), deviation, mean))
 
 
