@@ -66,10 +66,21 @@ def open_in_chromium(page: Path, *options: str) -> tuple[str, list[str]]:
     """The page's DOM after its script has run, and its console messages. No host name resolves."""
     with tempfile.TemporaryDirectory() as profile:
         command = [
-            "chromium", "--headless", "--no-sandbox", "--disable-gpu", "--hide-scrollbars", "--no-first-run",
-            "--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND",
-            "--enable-logging=stderr", f"--user-data-dir={profile}", "--dump-dom", *options, page.resolve().as_uri(),
-        ]  # fmt: skip
+            "chromium",
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--hide-scrollbars",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--enable-logging=stderr",
+            f"--user-data-dir={profile}",
+            "--dump-dom",
+            *options,
+            page.resolve().as_uri(),
+        ]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
 

@@ -5,9 +5,11 @@ import os
 import re
 import uuid
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from planner.errors import InvalidInputError
 
@@ -63,16 +65,29 @@ def _parse_yaml(data: bytes) -> Any:
         raise ValueError(str(error)) from None
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete. A link is followed, and a device is written to."""
+    target = Path(os.path.realpath(path))
+    temporary = target.parent.joinpath(f".{uuid.uuid4().hex}.tmp")
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as file:
+                yield file
+            return
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """A failure leaves the old file whole."""
-    target = path.resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        if target.exists() and not target.is_file():
-            path.write_bytes(data)
-        else:
-            temporary.write_bytes(data)
-            os.replace(temporary, target)
-    except OSError as error:
-        temporary.unlink(missing_ok=True)
-        raise InvalidInputError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as file:
+        file.write(data)

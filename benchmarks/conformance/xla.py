@@ -48,10 +48,18 @@ def _convolution(case: Json) -> Json:
     """With only the tensors pinned."""
     data, kernel = case["dim_labels"].split("->")[0].translate(str.maketrans("bf012io", "NCHWDIO")).split("_")
     conv = op(
-        "conv", "conv", "lhs", "rhs", data_format=data, kernel_format=kernel, strides=case["strides"],
-        padding=case["padding"], dilation=case["rhs_dilation"], input_dilation=case["lhs_dilation"],
+        "conv",
+        "conv",
+        "lhs",
+        "rhs",
+        data_format=data,
+        kernel_format=kernel,
+        strides=case["strides"],
+        padding=case["padding"],
+        dilation=case["rhs_dilation"],
+        input_dilation=case["lhs_dilation"],
         groups=case["feature_group_count"],
-    )  # fmt: skip
+    )
     pins = {"lhs": case["lhs_sharding"], "rhs": case["rhs_sharding"], "conv": case["out_sharding"]}
     return request(
         case["num_devices"], {"lhs": case["lhs_shape"], "rhs": case["rhs_shape"]}, [conv], pins, **SLOW_LINKS

@@ -93,10 +93,15 @@ class Builder:
         if known := self._known.get((rule, inputs)):
             return known
         value = Value(
-            op, rule.result, inputs, attrs, rule, scope=self.scope,
+            op,
+            rule.result,
+            inputs,
+            attrs,
+            rule,
+            scope=self.scope,
             constant=not rule.random and all(value.constant for value in inputs),
             varying=any(inputs[operand].varying for operand in rule.saves),
-        )  # fmt: skip
+        )
         if self._rewrites is None:
             return value
         for rewrite in (*self._rewrites.get(op, ()), *self._rewrites.get("*", ())):

@@ -70,10 +70,18 @@ def attention(
     visible = reach * (queries - reach / 2) / max(queries * keys, 1) if causal and not mask else 1.0
     everything = (*range(len(operands)), OUTPUT)
     return Rule.of(
-        inputs, ("b", "h", "q", "v"), operands, "contraction", dtype=query.dtype, windows=shared, whole=["k", "d", "v"],
-        saves=dict.fromkeys(range(len(operands)), everything), kept=(Extra(("b", "h", "q"), 4),), random=dropout > 0,
+        inputs,
+        ("b", "h", "q", "v"),
+        operands,
+        "contraction",
+        dtype=query.dtype,
+        windows=shared,
+        whole=["k", "d", "v"],
+        saves=dict.fromkeys(range(len(operands)), everything),
+        kept=(Extra(("b", "h", "q"), 4),),
+        random=dropout > 0,
         scores=Scores(("b", "h"), "q", "k", "d", visible, causal and window is None and queries == keys),
-    )  # fmt: skip
+    )
 
 
 @rule("moe")
@@ -97,11 +105,18 @@ def mixture_of_experts(
     chosen, rows = (*tokens, "k"), (*tokens, "hidden")
     inputs = [rows, chosen, chosen, ("expert", "two", "inner", "hidden"), ("expert", "hidden", "inner")]
     return Rule.of(
-        inputs, rows, (x, choices, gates, gate_up, down), "contraction", dtype=x.dtype, sizes={"two": 2},
-        summed=["inner"], whole=["hidden", "k", "two"], dispatch=("expert", tokens),
+        inputs,
+        rows,
+        (x, choices, gates, gate_up, down),
+        "contraction",
+        dtype=x.dtype,
+        sizes={"two": 2},
+        summed=["inner"],
+        whole=["hidden", "k", "two"],
+        dispatch=("expert", tokens),
         products=(
             Product(("expert",), chosen, ("two", "inner"), ("hidden",), routed=("expert",)),
             Product(("expert",), chosen, ("hidden",), ("inner",), routed=("expert",)),
         ),
         kept=(Extra((*chosen, "hidden"), 2 * x.item_bytes), Extra((*chosen, "inner"), 2 * x.item_bytes)),
-    )  # fmt: skip
+    )

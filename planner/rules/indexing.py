@@ -24,9 +24,15 @@ def embedding(table: TensorType, indices: TensorType, *, axis: int = 0, padding_
     (axis,), dims = checked_axes(axis, table.rank), numbered(table.rank)
     picked = tuple(f"i{dim}" for dim in range(indices.rank))
     return Rule.of(
-        [(*dims[:axis], "entry", *dims[axis + 1 :]), picked], dims[:axis] + picked + dims[axis + 1 :],
-        [table, indices], "index", dtype=table.dtype, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(table),
-    )  # fmt: skip
+        [(*dims[:axis], "entry", *dims[axis + 1 :]), picked],
+        dims[:axis] + picked + dims[axis + 1 :],
+        [table, indices],
+        "index",
+        dtype=table.dtype,
+        saves={0: (1,)},
+        attrs={"axis": axis},
+        **_splitting(table),
+    )
 
 
 @rule("gather")
@@ -35,9 +41,16 @@ def gather(x: TensorType, indices: TensorType, *, axis: int = -1) -> Rule:
     _check_indices(indices)
     (axis,), dims = checked_axes(axis, x.rank), numbered(x.rank)
     return Rule.of(
-        [(*dims[:axis], "entry", *dims[axis + 1 :]), dims], dims, [x, indices], "index", dtype=x.dtype,
-        broadcast=dims, saves={0: (1,)}, attrs={"axis": axis}, **_splitting(x),
-    )  # fmt: skip
+        [(*dims[:axis], "entry", *dims[axis + 1 :]), dims],
+        dims,
+        [x, indices],
+        "index",
+        dtype=x.dtype,
+        broadcast=dims,
+        saves={0: (1,)},
+        attrs={"axis": axis},
+        **_splitting(x),
+    )
 
 
 @rule("top_indices")

@@ -71,9 +71,15 @@ def softmax(x: TensorType, *, axis: Axes = -1) -> Rule:
     axes, dims = checked_axes(axis, x.rank), numbered(x.rank)
     require(axes and x.is_float, "it needs a floating-point input and at least one axis.")
     return Rule.of(
-        [dims], dims, [x], "reduction", stat=[dims[dim] for dim in axes], saves={0: (OUTPUT,)}, attrs={"axis": axes},
+        [dims],
+        dims,
+        [x],
+        "reduction",
+        stat=[dims[dim] for dim in axes],
+        saves={0: (OUTPUT,)},
+        attrs={"axis": axes},
         statistics=(Statistic(), Statistic(), Statistic(phase="backward")),
-    )  # fmt: skip
+    )
 
 
 def _norm(
@@ -84,10 +90,18 @@ def _norm(
     rows = tuple(factor for dim, factor in enumerate(dims) if dim not in axes)
     statistics = (*[Statistic()] * (1 + centred), Statistic(1 + centred, "backward"))
     found = Rule.of(
-        [dims, *inputs], dims, [x, *affine], "reduction", dtype=promote(x, *affine), broadcast=dims,
-        stat=[dims[dim] for dim in axes], statistics=statistics, kept=(Extra(rows, 4 + 4 * centred),),
-        passes=(1, 1.5), **traits,
-    )  # fmt: skip
+        [dims, *inputs],
+        dims,
+        [x, *affine],
+        "reduction",
+        dtype=promote(x, *affine),
+        broadcast=dims,
+        stat=[dims[dim] for dim in axes],
+        statistics=statistics,
+        kept=(Extra(rows, 4 + 4 * centred),),
+        passes=(1, 1.5),
+        **traits,
+    )
     require(found.result.shape == x.shape, "the weight and bias must broadcast to the input.")
     return found
 
@@ -167,10 +181,19 @@ def cross_entropy(
     inputs = [dims, dims if labels.is_float else tokens, ()][: len(operands)]
     everything = tuple(range(len(operands)))
     return Rule.of(
-        inputs, tokens if reduction == "none" else [], operands, "reduction", dtype=dtype or logits.dtype,
-        summed=() if reduction == "none" else tokens, stat=[dims[axis]], statistics=(Statistic(), Statistic(3)),
-        saves={0: everything, 1: everything}, kept=(Extra(tokens, 8),), passes=(4, 3), attrs={"axis": axis},
-    )  # fmt: skip
+        inputs,
+        tokens if reduction == "none" else [],
+        operands,
+        "reduction",
+        dtype=dtype or logits.dtype,
+        summed=() if reduction == "none" else tokens,
+        stat=[dims[axis]],
+        statistics=(Statistic(), Statistic(3)),
+        saves={0: everything, 1: everything},
+        kept=(Extra(tokens, 8),),
+        passes=(4, 3),
+        attrs={"axis": axis},
+    )
 
 
 @rule("cumsum")

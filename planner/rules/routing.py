@@ -17,9 +17,16 @@ def expert_matmul(x: TensorType, choices: TensorType, weights: TensorType, *, tr
     tokens = numbered(choices.rank)
     matrix = ("expert", "out", "in") if transpose_b else ("expert", "in", "out")
     found = Rule.of(
-        [(*tokens, "in"), tokens, matrix], (*tokens, "out"), (x, choices, weights), "contraction", dtype=x.dtype,
-        broadcast=tokens, summed=["in", "expert"], saves={0: (1, 2), 2: (0, 1)}, kept=(Extra(tokens, 8),),
+        [(*tokens, "in"), tokens, matrix],
+        (*tokens, "out"),
+        (x, choices, weights),
+        "contraction",
+        dtype=x.dtype,
+        broadcast=tokens,
+        summed=["in", "expert"],
+        saves={0: (1, 2), 2: (0, 1)},
+        kept=(Extra(tokens, 8),),
         products=(Product(("expert",), tokens, ("out",), ("in",), routed=("expert",)),),
-    )  # fmt: skip
+    )
     require(found.result.shape[:-1] == choices.shape, "the rows must broadcast to the choices.")
     return found

@@ -47,9 +47,18 @@ def reshape(
             if size != common:
                 windows[place] = Window(unit=size // common)
     return Rule.of(
-        [inputs], output, [x], "view", sizes=sizes, windows=windows, whole=whole,
-        linear=_LINEAR, saves={0: ()}, passes=(0, 0), attrs={"shape": shape},
-    )  # fmt: skip
+        [inputs],
+        output,
+        [x],
+        "view",
+        sizes=sizes,
+        windows=windows,
+        whole=whole,
+        linear=_LINEAR,
+        saves={0: ()},
+        passes=(0, 0),
+        attrs={"shape": shape},
+    )
 
 
 @rule("expand")
@@ -70,10 +79,17 @@ def slice_(
     taken = range(x.shape[axis])[start:stop:step]
     dims = numbered(x.rank)
     return Rule.of(
-        [dims], dims, [x], "view", sizes={dims[axis]: len(taken)},
+        [dims],
+        dims,
+        [x],
+        "view",
+        sizes={dims[axis]: len(taken)},
         windows={(0, axis): Window(step, taken.start, taken.start)},
-        linear=_LINEAR, saves={0: ()}, passes=(0, 1), attrs={"axis": axis, "start": taken.start, "stop": taken.stop},
-    )  # fmt: skip
+        linear=_LINEAR,
+        saves={0: ()},
+        passes=(0, 1),
+        attrs={"axis": axis, "start": taken.start, "stop": taken.stop},
+    )
 
 
 @rule("concat")
@@ -87,9 +103,18 @@ def concat(first: TensorType, *others: TensorType, axis: int = 0) -> Rule:
         length += operand.shape[axis]
     positions = tuple(range(len(operands)))
     return Rule.of(
-        [dims] * len(operands), dims, operands, "view", dtype=promote(*operands), sizes={dims[axis]: length},
-        windows=windows, linear=(positions,), saves=dict.fromkeys(positions, ()), passes=(1, 0), attrs={"axis": axis},
-    )  # fmt: skip
+        [dims] * len(operands),
+        dims,
+        operands,
+        "view",
+        dtype=promote(*operands),
+        sizes={dims[axis]: length},
+        windows=windows,
+        linear=(positions,),
+        saves=dict.fromkeys(positions, ()),
+        passes=(1, 0),
+        attrs={"axis": axis},
+    )
 
 
 @rule("pad")

@@ -45,9 +45,14 @@ def _pairs(padding: Padding, sizes: Sequence[int], extents: Sequence[int], strid
 
 
 def _slide(
-    x: TensorType, letters: str, spatial: str, extents: Sequence[int], strides: Sequence[int], padding: Pairs,
+    x: TensorType,
+    letters: str,
+    spatial: str,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    padding: Pairs,
     spacing: Sequence[int],
-) -> tuple[dict[str, int], dict[tuple[int, int], Window]]:  # fmt: skip
+) -> tuple[dict[str, int], dict[tuple[int, int], Window]]:
     """The output sizes and the input's windows, with `spacing - 1` zeros between the input's elements."""
     sizes, windows = {}, {}
     for letter, extent, stride, (before, after), gap in zip(spatial, extents, strides, padding, spacing, strict=True):
@@ -110,10 +115,16 @@ def conv(
     taps = tuple(f"kernel {letter}" for letter in spatial)
     return Rule.of(
         [letters.replace("C", "O" if groups > 1 else "I"), [s if s in "OI" else f"kernel {s}" for s in kernel_format]],
-        letters.replace("C", "O"), (x, weight), "window", sizes=sizes, windows=windows, summed=("I", *taps),
-        saves={0: (1,), 1: (0,)}, products=(Product((), ("N", *spatial), ("O",), ("I", *taps)),),
+        letters.replace("C", "O"),
+        (x, weight),
+        "window",
+        sizes=sizes,
+        windows=windows,
+        summed=("I", *taps),
+        saves={0: (1,), 1: (0,)},
+        products=(Product((), ("N", *spatial), ("O",), ("I", *taps)),),
         attrs={**attrs, "padding": pairs, "data_format": letters, "kernel_format": kernel_format},
-    )  # fmt: skip
+    )
 
 
 @rule("conv_transpose")
@@ -158,18 +169,28 @@ def conv_transpose(
     for stride in attrs["strides"]:
         share /= stride
     return Rule.of(
-        [inputs, [names.get(s, f"kernel {s}") for s in kernel_format]], outputs, (x, weight), "window",
-        sizes=sizes, windows=windows, summed=["I"], whole=(*taps, *("IO" if groups > 1 else "")),
+        [inputs, [names.get(s, f"kernel {s}") for s in kernel_format]],
+        outputs,
+        (x, weight),
+        "window",
+        sizes=sizes,
+        windows=windows,
+        summed=["I"],
+        whole=(*taps, *("IO" if groups > 1 else "")),
         saves={0: (1,), 1: (0,)},
         products=(Product(("group",) if groups > 1 else (), ("N", *spatial), ("O",), ("I", *taps), share=share),),
         attrs={**attrs, "padding": pairs, "data_format": letters, "kernel_format": kernel_format},
-    )  # fmt: skip
+    )
 
 
 def _pool(
-    x: TensorType, data_format: str | None, kernel_size: PerDim, strides: PerDim | None, padding: Padding,
+    x: TensorType,
+    data_format: str | None,
+    kernel_size: PerDim,
+    strides: PerDim | None,
+    padding: Padding,
     dilation: PerDim | None,
-) -> Rule:  # fmt: skip
+) -> Rule:
     require(x.is_float, "the input must be floating point.")
     letters, spatial = _spatial_letters(x, data_format)
     given = {
@@ -185,9 +206,16 @@ def _pool(
     pairs = _pairs(padding, [x.shape[letters.index(letter)] for letter in spatial], extents, attrs["strides"])
     sizes, windows = _slide(x, letters, spatial, extents, attrs["strides"], pairs, ones)
     return Rule.of(
-        [letters], letters, [x], "window", sizes=sizes, windows=windows, saves={0: ()},
-        kept=(Extra(tuple(letters), 8),) if dilation else (), attrs={**attrs, "padding": pairs, "data_format": letters},
-    )  # fmt: skip
+        [letters],
+        letters,
+        [x],
+        "window",
+        sizes=sizes,
+        windows=windows,
+        saves={0: ()},
+        kept=(Extra(tuple(letters), 8),) if dilation else (),
+        attrs={**attrs, "padding": pairs, "data_format": letters},
+    )
 
 
 @rule("max_pool")

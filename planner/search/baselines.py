@@ -54,9 +54,8 @@ def price_baselines(context: Context, effort: Effort) -> list[Priced]:
             effort.interrupted = True
             break
         if (key := tuple(space.configurations)) not in known:
-            known[key] = Driver(context, space, effort, gap=GAP, share=SHARE_OF_WORK).run().best or leanest(
-                context, space, effort, 1
-            )
+            fitting = Driver(context, space, effort, gap=GAP, share=SHARE_OF_WORK).run().best
+            known[key] = fitting or leanest(context, space, effort, 1)
         if outcome := known[key]:
             found.append(Priced(name, outcome, _recipe_of(context, space.recipe, outcome)))
     return found

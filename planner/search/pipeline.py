@@ -68,22 +68,14 @@ class Workload:
         analysis, folding = self.analysis, self.analysis.folding
         loose = sum(stop - start for start, stop in folding.gaps())
         candidates = folding.boundaries(1 + loose // MAX_CUTS_OUTSIDE_BLOCKS)
-        heavy = np.cumsum(
-            [
-                0,
-                *(
-                    bool(node.rule.products or node.rule.scores) and node.name not in analysis.data
-                    for node in folding.nodes
-                ),
-            ]
-        )
+        is_heavy = [bool(rule.products or rule.scores) and name not in analysis.data for name, _, rule in folding.nodes]
+        heavy_before = np.cumsum([0, *is_heavy])
+        # Of the places between the same two heavy ops, the one that the fewest bytes cross.
         best: dict[int, int] = {0: 0}
         for position in candidates:
-            done = int(heavy[position])
-            if 0 < done < heavy[-1] and (
-                done not in best or folding.crossing_bytes[position] < folding.crossing_bytes[best[done]]
-            ):
-                best[done] = position
+            done = int(heavy_before[position])
+            if 0 < done < heavy_before[-1]:
+                best[done] = min(best.get(done, position), position, key=lambda at: folding.crossing_bytes[at])
         return sorted(best.values()) if not analysis.graph.updates else [0]
 
     def partition(self, ranks: int, virtual_stages: int) -> Partition:
@@ -109,9 +101,8 @@ class Workload:
         is_training, devices = self.analysis.is_training, self.links.cluster.device_count // ranks
         stage_s = (np.diff(self.before_s[[*starts, -1]]) / (micro_batches * devices)).tolist()
         latency_s, per_byte_s = self.links.between_stages(devices)
-        message_s = latency_s + per_byte_s * self.analysis.folding.crossing_bytes[[*starts, -1]] / (
-            micro_batches * devices
-        )
+        crossing_bytes = self.analysis.folding.crossing_bytes[[*starts, -1]]
+        message_s = latency_s + per_byte_s * crossing_bytes / (micro_batches * devices)
         shares, delays = (FORWARD_SHARE if is_training else 1.0, 1 - FORWARD_SHARE), message_s.tolist()
 
         def timing(action: Action) -> tuple[float, float, float]:

@@ -67,6 +67,7 @@ def recipe_axes(recipe: Recipe) -> Axes:
     sized: list[tuple[int, AxisKind]] = [(dp * inner // ep, "data"), (ep // inner, "expert"), (fsdp // inner, "data")]
     sized += [(inner, "expert"), (cp, "context"), (tp, "tensor")]
     places = [place for place, (size, _) in enumerate(sized) if size > 1]
+    # ZeRO spreads over cp and fsdp, and over dp only if there is no fsdp.
     spread = tuple(axis for axis, place in enumerate(places) if (2 if fsdp > 1 else 0) <= place <= 4)
     return _axes(*sized)._replace(zero_axes=spread, zero=3 if recipe.zero is None and fsdp > 1 else recipe.zero)
 
@@ -87,12 +88,8 @@ def build_space(workload: Workload, recipe: Recipe, mesh: tuple[int, ...] | None
         return megatron_space(workload, recipe)
     if analysis.pins:
         found = [(1, axes) for axes in _meshes_for_pins(analysis, devices, cluster.devices_per_node)]
-        return _space(
-            workload,
-            recipe,
-            found,
-            f"the meshes {', '.join(str(list(axes.mesh.shape)) for _, axes in found)} and those of the pins",
-        )
+        shapes = ", ".join(str(list(axes.mesh.shape)) for _, axes in found)
+        return _space(workload, recipe, found, f"the meshes {shapes} and those of the pins")
     can_pipeline = len(analysis.graph.nodes) > SMALL_GRAPH_OPS or recipe.virtual_stages
     depths = [ranks for ranks in divisors(devices) if ranks <= len(workload.cuts)] if can_pipeline else [1]
     found = [

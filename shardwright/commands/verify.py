@@ -41,13 +41,9 @@ def verify(
 
 
 def _read_tensors(path: Path, names: set[str]) -> dict[str, Any]:
-    from safetensors import SafetensorError, safe_open
+    from spmd_runtime.training.tensor_files import stored_tensors
 
-    try:
-        with safe_open(path, "pt") as file:
-            found = {name: file.get_tensor(name) for name in names.intersection(file.keys())}
-    except (OSError, SafetensorError) as error:
-        raise InvalidInputError(f"{path} cannot be read as safetensors: {error}") from None
+    found = {name: stored.read() for name, stored in stored_tensors(path).items() if name in names}
     if not found:
         raise InvalidInputError(f"{path} has none of the plan's tensors. They have names such as {sorted(names)[:3]}.")
     return found

@@ -2,10 +2,9 @@
 
 import json
 import math
-import os
 import struct
-import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from planner.errors import InvalidInputError
-from planner.files import read_document
+from planner.files import read_document, replacing
 from planner.tensors import TensorType
 from spmd_runtime.tiles import DTYPES, slices
 from spmd_runtime.training.regions import Box
@@ -95,21 +94,13 @@ def write_safetensors(path: Path, types: Mapping[str, TensorType], tensors: Iter
         header[name] = {"dtype": _DTYPE_CODES[type_.dtype], "shape": type_.shape, "data_offsets": (offsets[name], end)}
     text = json.dumps(header).encode()
     text = text.ljust(8 * math.ceil(len(text) / 8))
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    # If the folder cannot be made, opening the file says why.
+    with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
-            start = file.write(struct.pack("<Q", len(text)) + text)
-            for (name, type_), tensor in zip(types.items(), tensors, strict=True):
-                file.seek(start + offsets[name])
-                if type_.bytes:
-                    flat = tensor.to("cpu", DTYPES[type_.dtype]).reshape(-1).contiguous()
-                    file.write(flat.view(torch.uint8).numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+    with replacing(path) as file:
+        start = file.write(struct.pack("<Q", len(text)) + text)
+        for (name, type_), tensor in zip(types.items(), tensors, strict=True):
+            file.seek(start + offsets[name])
+            if type_.bytes:
+                flat = tensor.to("cpu", DTYPES[type_.dtype]).reshape(-1).contiguous()
+                file.write(flat.view(torch.uint8).numpy().data)

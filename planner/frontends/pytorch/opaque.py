@@ -70,10 +70,15 @@ def translate(call: Call, func: OpOverload, args: Sequence[Any], kwargs: dict[st
         new = [index + spare * ("..." in words[:index]) for index, word in enumerate(words) if word not in known]
         try:
             value = call.op(
-                "aten" if _is_listed(func) else "custom", *operands, **attrs, notation=f"{inputs} -> {output}",
-                dtype=result.dtype, sizes=[result.shape[dim] for dim in new if 0 <= dim < result.rank],
-                summed=found.summed, **({"output": position} if len(func._schema.returns) > 1 else {}),
-            )  # fmt: skip
+                "aten" if _is_listed(func) else "custom",
+                *operands,
+                **attrs,
+                notation=f"{inputs} -> {output}",
+                dtype=result.dtype,
+                sizes=[result.shape[dim] for dim in new if 0 <= dim < result.rank],
+                summed=found.summed,
+                **({"output": position} if len(func._schema.returns) > 1 else {}),
+            )
         except InvalidInputError as error:
             raise CaptureError(f"the rule {found.notation!r} does not fit {func.name()}: {error}") from None
         if value.type != result:

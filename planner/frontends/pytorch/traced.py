@@ -79,10 +79,14 @@ def _written_back(builder: Builder, view: Value, new: Value) -> Value:
     numbers = builder.reshape(builder.arange(old.size), old.shape)
     places = builder.like(view, numbers, *view.inputs[1:], **({"dtype": "int64"} if view.op == "aten" else {}))
     written = builder.op(
-        "aten", *(builder.reshape(x, (x.size,)) for x in (old, places, new)), name="aten::scatter.src",
-        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}], notation="_, _, _ -> _", sizes=[old.size],
+        "aten",
+        *(builder.reshape(x, (x.size,)) for x in (old, places, new)),
+        name="aten::scatter.src",
+        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}],
+        notation="_, _, _ -> _",
+        sizes=[old.size],
         dtype=old.dtype,
-    )  # fmt: skip
+    )
     return builder.reshape(written, old.shape)
 
 

@@ -62,8 +62,13 @@ def mixture(builder: Builder, value: Value) -> Value | None:
                 gate_up = builder.reshape(gate_up, (gate_up.shape[0], 2, up.shape[-1], tokens[-1]))
                 activation = "gelu_tanh" if active.attrs.get("approximate") == "tanh" else active.op
                 mixed = builder.op(
-                    "moe", builder.reshape(fused.input, tokens), choices, builder.reshape(gates, choices.shape),
-                    gate_up, _rows_first(builder, down), activation=activation,
-                )  # fmt: skip
+                    "moe",
+                    builder.reshape(fused.input, tokens),
+                    choices,
+                    builder.reshape(gates, choices.shape),
+                    gate_up,
+                    _rows_first(builder, down),
+                    activation=activation,
+                )
                 return builder.reshape(builder.cast(mixed, value.dtype), value.shape)
     return None

@@ -35,9 +35,17 @@ def _like_input(node: Node, result: Value, x: Value) -> Value:
 
 @translates("Attention")
 def attention(
-    node: Node, query: Value, key: Value, value: Value, mask: Value | None = None, *cache: Value | None,
-    is_causal: int, q_num_heads: int = 0, kv_num_heads: int = 0, scale: float | None = None,
-) -> Value:  # fmt: skip
+    node: Node,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *cache: Value | None,
+    is_causal: int,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+) -> Value:
     supported(not any(cache), "a key and value cache")
     operands = [_by_heads(node, query, q_num_heads), *(_by_heads(node, x, kv_num_heads) for x in (key, value))]
     supported(not mask or mask.shape[-1] == operands[1].shape[2], "a mask that is shorter than the keys")
@@ -47,9 +55,15 @@ def attention(
 
 @translates("RotaryEmbedding")
 def rotary_embedding(
-    node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None, *, num_heads: int = 0,
+    node: Node,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value | None = None,
+    *,
+    num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-) -> Value:  # fmt: skip
+) -> Value:
     builder, heads = node.builder, _by_heads(node, x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     tables = [node.op("embedding", table, positions) if positions else table for table in (cos, sin)]

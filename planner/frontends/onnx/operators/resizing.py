@@ -26,10 +26,18 @@ def upsample(node: Node, x: Value, scales: Static, *, mode: str) -> Value:
 
 @translates("Resize")
 def resize(
-    node: Node, x: Value, roi: Value | None = None, scales: Static | None = None, sizes: Value | None = None, *,
-    mode: str, coordinate_transformation_mode: str | None = None, nearest_mode: str = "", axes: Sequence[int] = (),
+    node: Node,
+    x: Value,
+    roi: Value | None = None,
+    scales: Static | None = None,
+    sizes: Value | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str | None = None,
+    nearest_mode: str = "",
+    axes: Sequence[int] = (),
     cubic_coeff_a: float = 0.0,
-) -> Value:  # fmt: skip
+) -> Value:
     if coordinate_transformation_mode is None:
         # In opset 10, the second input holds the scales.
         supported(node.array(roi).min() >= 1, "shrinking in opset 10")

@@ -15,9 +15,13 @@ from planner.rules.rule import checked_axes
 
 @translates("Constant")
 def constant(
-    node: Node, *, value_float: float | None = None, value_floats: Sequence[float] | None = None,
-    value_int: int | None = None, value_ints: Sequence[int] | None = None,
-) -> Value:  # fmt: skip
+    node: Node,
+    *,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Value:
     """One with a tensor as its value is read with the initializers."""
     given = (value_float, value_floats, value_int, value_ints)
     (place,) = (place for place, each in enumerate(given) if each is not None)

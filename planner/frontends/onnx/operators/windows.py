@@ -34,9 +34,18 @@ def _with_bias(node: Node, result: Value, bias: Value | None) -> Value:
 
 @translates("Conv")
 def conv(
-    node: Node, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: str, group: int,
-    dilations: Sizes = (), kernel_shape: Sizes = (), pads: Sizes = (), strides: Sizes = (),
-) -> Value:  # fmt: skip
+    node: Node,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sizes = (),
+    kernel_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
     strides, dilations = (each or [1] * (x.rank - 2) for each in (strides, dilations))
     padding = _padding(x, auto_pad, pads, _extents(weight.shape[2:], dilations), strides)
     result = node.op("conv", x, weight, strides=strides, padding=padding, dilation=dilations, groups=group)
@@ -45,9 +54,19 @@ def conv(
 
 @translates("ConvTranspose")
 def conv_transpose(
-    node: Node, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: str, group: int,
-    dilations: Sizes = (), kernel_shape: Sizes = (), pads: Sizes = (), strides: Sizes = (), output_padding: Sizes = (),
-) -> Value:  # fmt: skip
+    node: Node,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sizes = (),
+    kernel_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+    output_padding: Sizes = (),
+) -> Value:
     strides, dilations = (each or [1] * (x.rank - 2) for each in (strides, dilations))
     extents, more = _extents(weight.shape[2:], dilations), output_padding or [0] * (x.rank - 2)
     if auto_pad.startswith("SAME"):
@@ -62,9 +81,17 @@ def conv_transpose(
 
 @translates("MaxPool AveragePool")
 def pool(
-    node: Node, x: Value, *, auto_pad: str, kernel_shape: Sizes, ceil_mode: int = 0, count_include_pad: int = 0,
-    dilations: Sizes = (), pads: Sizes = (), strides: Sizes = (),
-) -> Value:  # fmt: skip
+    node: Node,
+    x: Value,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
     strides, dilations = (each or [1] * (x.rank - 2) for each in (strides, dilations))
     extents = _extents(kernel_shape, dilations)
     given = _padding(x, auto_pad, pads, extents, strides)

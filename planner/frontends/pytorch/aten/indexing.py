@@ -26,9 +26,17 @@ def embedding(
 
 @translates("embedding_bag")
 def embedding_bag(
-    call: Call, table: Value, indices: Value, offsets: Value, by_count: bool = False, mode: int = 0,
-    sparse: bool = False, weights: Value | None = None, has_end: bool = False, padding: int | None = None,
-) -> list[Value] | None:  # fmt: skip
+    call: Call,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    by_count: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Value | None = None,
+    has_end: bool = False,
+    padding: int | None = None,
+) -> list[Value] | None:
     """Bags of one size are an embedding and a reduction. PyTorch's other three results only serve its backward."""
     builder, bags = call.builder, call.shape[0]
     if padding is not None or progression(array_of(offsets)) != (0, 0, indices.size / max(bags, 1)):

@@ -105,9 +105,14 @@ def _affine(call: Call, x: Value, weight: Value | None, bias: Value | None) -> l
 
 @translates("layer_norm")
 def layer_norm(
-    call: Call, x: Value, shape: Sequence[int], weight: Value | None = None, bias: Value | None = None,
-    eps: float = 1e-5, cudnn: bool = True,
-) -> Value:  # fmt: skip
+    call: Call,
+    x: Value,
+    shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> Value:
     return call.op(
         "layer_norm", *_affine(call, x, weight, bias), axis=list(range(x.rank - len(shape), x.rank)), eps=eps
     )
@@ -123,9 +128,14 @@ def rms_norm(
 
 @translates("group_norm")
 def group_norm(
-    call: Call, x: Value, groups: int, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5,
+    call: Call,
+    x: Value,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
     cudnn: bool = True,
-) -> Value:  # fmt: skip
+) -> Value:
     builder = call.builder
     channels = (groups,) if groups == x.shape[1] else (groups, x.shape[1] // groups)
     x, *affine = _affine(call, builder.reshape(x, (x.shape[0], *channels, *x.shape[2:])), weight, bias)
@@ -135,9 +145,17 @@ def group_norm(
 
 @translates("batch_norm instance_norm")
 def batch_norm(
-    call: Call, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
-    training: bool, momentum: float, eps: float, cudnn: bool,
-) -> Value:  # fmt: skip
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Value:
     builder = call.builder
     if not training:
         assert mean and variance
@@ -164,9 +182,14 @@ def _reduced(call: Call, losses: Value, reduction: int) -> Value:
 
 @translates("cross_entropy_loss nll_loss_nd nll_loss nll_loss2d")
 def cross_entropy(
-    call: Call, x: Value, labels: Value, weight: Value | None = None, reduction: int = 1, ignore_index: int = -100,
+    call: Call,
+    x: Value,
+    labels: Value,
+    weight: Value | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
     smoothing: float = 0.0,
-) -> Value | None:  # fmt: skip
+) -> Value | None:
     builder, axis = call.builder, min(x.rank - 1, 1)
     from_logits = call.name == "cross_entropy_loss"
     if not from_logits and x.op == "log_softmax" and x["axis"] == (axis,):
@@ -224,7 +247,12 @@ def binary_cross_entropy_with_logits(
 def binary_cross_entropy(call: Call, x: Value, target: Value, weight: Value | None = None, reduction: int = 1) -> Value:
     arguments = [{"tensor": 0}, {"tensor": 1}, None, 0]
     losses = call.op(
-        "aten", x, target, name="aten::binary_cross_entropy.default", args=arguments, notation="..., ... -> ...",
+        "aten",
+        x,
+        target,
+        name="aten::binary_cross_entropy.default",
+        args=arguments,
+        notation="..., ... -> ...",
         dtype=call.dtype,
-    )  # fmt: skip
+    )
     return _reduced(call, call.op("mul", losses, weight) if weight else losses, reduction)

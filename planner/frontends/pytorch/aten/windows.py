@@ -19,9 +19,17 @@ def _batched(call: Call, x: Value, count: int, run: Callable[[Value], Value]) ->
 
 @translates("convolution")
 def convolution(
-    call: Call, x: Value, weight: Value, bias: Value | None, strides: Sizes, padding: Sizes | str, dilation: Sizes,
-    transposed: bool, output_padding: Sizes, groups: int,
-) -> Value:  # fmt: skip
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Value:
     count = weight.rank - 2
     attrs = {"strides": strides, "padding": padding, "dilation": dilation}
     attrs |= {"output_padding": output_padding} if transposed else {}
@@ -33,17 +41,30 @@ def convolution(
 
 @translates("conv1d conv2d conv3d")
 def conv(
-    call: Call, x: Value, weight: Value, bias: Value | None = None, strides: Sizes = (1,), padding: Sizes | str = (0,),
-    dilation: Sizes = (1,), groups: int = 1,
-) -> Value:  # fmt: skip
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    strides: Sizes = (1,),
+    padding: Sizes | str = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Value:
     return convolution(call, x, weight, bias, strides, padding, dilation, False, (), groups)
 
 
 @translates("conv_transpose1d conv_transpose2d conv_transpose3d")
 def conv_transpose(
-    call: Call, x: Value, weight: Value, bias: Value | None = None, strides: Sizes = (1,), padding: Sizes = (0,),
-    output_padding: Sizes = (0,), groups: int = 1, dilation: Sizes = (1,),
-) -> Value:  # fmt: skip
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    strides: Sizes = (1,),
+    padding: Sizes = (0,),
+    output_padding: Sizes = (0,),
+    groups: int = 1,
+    dilation: Sizes = (1,),
+) -> Value:
     return convolution(call, x, weight, bias, strides, padding, dilation, True, output_padding, groups)
 
 
@@ -67,9 +88,14 @@ def _pool_window(
 
 @translates("max_pool1d max_pool2d max_pool3d")
 def max_pool(
-    call: Call, x: Value, kernel: Sizes, strides: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,),
+    call: Call,
+    x: Value,
+    kernel: Sizes,
+    strides: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
     ceil_mode: bool = False,
-) -> Value:  # fmt: skip
+) -> Value:
     count, attrs = int(call.name[-2]), _pool_window(call, x, kernel, strides, padding, dilation)
     return _batched(
         call, x, count, lambda images: call.op("max_pool", images, **attrs, dilation=_per_dim(dilation, count))
@@ -78,9 +104,15 @@ def max_pool(
 
 @translates("avg_pool1d avg_pool2d avg_pool3d")
 def avg_pool(
-    call: Call, x: Value, kernel: Sizes, strides: Sizes = (), padding: Sizes = (0,), ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor: int | None = None,
-) -> Value | None:  # fmt: skip
+    call: Call,
+    x: Value,
+    kernel: Sizes,
+    strides: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Value | None:
     attrs = _pool_window(call, x, kernel, strides, padding, (1,))
     overhangs = any(before != after for before, after in attrs["padding"])
     if divisor or (overhangs and count_include_pad and any(padding)):
