@@ -1,5 +1,7 @@
 """`shardwright plan`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +43,8 @@ def plan(
     from shardwright.display import progress_bar, show_summary
     from shardwright.inputs import read_request
 
+    # Otherwise Python's last collection walks all of PyTorch and transformers, which is a fifth of a small plan's time.
+    atexit.register(gc.freeze)
     with progress_bar() as progress:
         progress("Reading the input", 0.0)
         request = read_request(source, cluster, batch, seq, settings or [], dims or [], time_limit)
