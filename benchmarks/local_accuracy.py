@@ -6,6 +6,7 @@ Without a file from `shardwright calibrate`, it calibrates first. The times mean
 """
 
 import argparse
+import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -68,7 +69,7 @@ def _run_all(documents: Sequence[bytes], steps: int, rounds: int, progress: Prog
 def rank_correlation(reports: Sequence[RunReport]) -> float:
     """Spearman's, of the predicted and the measured step times."""
     times_s = np.array([(report.predicted_step_time_s, report.step_time_s) for report in reports]).T
-    return float(np.corrcoef(times_s.argsort().argsort())[0, 1])
+    return statistics.correlation(*times_s.argsort().argsort().tolist())
 
 
 def summary(reports: Sequence[RunReport]) -> Iterator[str]:
