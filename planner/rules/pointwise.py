@@ -34,7 +34,8 @@ def detach(x: TensorType) -> Rule:
 
 @rule("cast")
 def cast(x: TensorType, *, dtype: DType) -> Rule:
-    return pointwise(x, dtype=dtype, saves={0: ()})
+    widens = x.is_float and promote(x, TensorType(x.shape, dtype)) == dtype
+    return pointwise(x, dtype=dtype, saves={0: ()}, linear=((0,),) if widens else ())
 
 
 @rule("neg")
