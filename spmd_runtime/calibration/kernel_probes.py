@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from cost_models.timings import AttentionTiming, MatmulTiming, StreamTiming, Timing
 from spmd_runtime.calibration.stopwatch import Stopwatch
+from spmd_runtime.kernels.products import product
 
 Size = TypeVar("Size")
 
@@ -55,7 +56,7 @@ class KernelProbes:
     def sustained_share(self, duration_s: float) -> float:
         """How much of a rested device's matmul rate is left after working without a break."""
         operands = self._random(self.dtype, 4096, 4096), self._random(self.dtype, 4096, 4096)
-        work = partial(torch.matmul, *operands)
+        work = partial(product, *operands)
         rested_s = self._time_s(work)
         repeats = max(1, round(duration_s / 2 / rested_s))
         self.stopwatch.batch_time_s(work, repeats)
@@ -97,9 +98,9 @@ class KernelProbes:
 
         def three_layouts() -> None:
             # A linear layer's forward and its two gradients each read their operands in another order.
-            torch.matmul(left, right_transposed)
-            torch.matmul(left, right)
-            torch.matmul(left_transposed, right)
+            product(left, right_transposed)
+            product(left, right)
+            product(left_transposed, right)
 
         return MatmulTiming(dtype, 1, m, n, k, self._time_s(three_layouts) / 3)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from planner.rules import OUTPUT
+from spmd_runtime.kernels.products import add_product, product
 from spmd_runtime.kernels.registry import Gradients, Pass, Passes, Saved, kernel
 from spmd_runtime.kernels.site import Site
 
@@ -21,16 +22,16 @@ def matmul(site: Site, *, transpose_a: bool, transpose_b: bool) -> Passes:
 
     def by_weight(a: Tensor, b: Tensor) -> Tensor:
         # `matmul` would broadcast the weight over the batch where `a` has unusual strides.
-        product = a.reshape(rows, a_shape[-1]).mm(b.t() if transpose_b else b)
-        return product.view(*a_shape[:-1], product.shape[1])
+        flat = product(a.reshape(rows, a_shape[-1]), b.t() if transpose_b else b)
+        return flat.view(*a_shape[:-1], flat.shape[1])
 
     def backward_by_weight(upstream: Tensor, saved: Saved, _: None) -> Gradients:
         flat, of_a, of_b = upstream.reshape(rows, upstream.shape[-1]), None, None
         if wants_a:
-            of_a = flat.mm(saved[1] if transpose_b else saved[1].t()).view(a_shape)
+            of_a = product(flat, saved[1] if transpose_b else saved[1].t()).view(a_shape)
         if wants_b:
             a = saved[0].reshape(rows, a_shape[-1])
-            of_b = flat.t().mm(a) if transpose_b else a.t().mm(flat)
+            of_b = product(flat.t(), a) if transpose_b else product(a.t(), flat)
         return of_a, of_b
 
     def backward(upstream: Tensor, saved: Saved, _: None) -> Gradients:
@@ -61,7 +62,7 @@ def with_bias(site: Site) -> Pass:
     """The forward of a product by a weight, which also adds a vector to each row."""
     transposed, (*rows, inner) = site.rule.attrs["transpose_b"], site.shape(0)
     flat, shape = (math.prod(rows), inner), site.shape(OUTPUT)
-    return lambda a, b, bias: torch.addmm(bias, a.reshape(flat), b.t() if transposed else b).view(shape)
+    return lambda a, b, bias: product(a.reshape(flat), b.t() if transposed else b, bias).view(shape)
 
 
 def accumulating(site: Site) -> Pass:
@@ -70,6 +71,6 @@ def accumulating(site: Site) -> Pass:
 
     def add(total: Tensor, upstream: Tensor, a: Tensor) -> None:
         upstream, a = upstream.reshape(rows, upstream.shape[-1]), a.reshape(rows, a.shape[-1])
-        total.addmm_(*((upstream.t(), a) if transposed else (a.t(), upstream)))
+        add_product(total, *((upstream.t(), a) if transposed else (a.t(), upstream)))
 
     return add
