@@ -1,6 +1,6 @@
 # Targets: `planner` (the default) serves plans, and `worker` runs them on GPUs. See docs/deployment.md.
 # The base needs Debian's tools and Python 3.11 or later, with venv.
-ARG BASE_IMAGE=docker.io/library/python:3.12-slim-bookworm
+ARG BASE_IMAGE=python:3.12-slim-bookworm
 
 
 FROM ${BASE_IMAGE} AS base
@@ -15,9 +15,13 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 # These two stages see only pyproject.toml, so that a change to the code does not install torch again.
 FROM base AS planner-dependencies
-ARG CPU_TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
+# pip's own torch brings several GB of CUDA libraries; uv knows where the CPU build is.
+ARG CPU_TORCH=""
 COPY pyproject.toml /source/
-RUN pip install ${CPU_TORCH} && touch /source/README.md \
+RUN if [ -n "$CPU_TORCH" ]; then pip install ${CPU_TORCH}; else \
+      pip install uv && uv pip install --no-cache --python /opt/shardwright --torch-backend cpu torch \
+      && pip uninstall --yes uv; fi \
+    && touch /source/README.md \
     && pip install "/source[hf,onnx,postgres]" && pip uninstall --yes shardwright && rm -r /source
 
 

@@ -16,7 +16,7 @@ x-worker: &worker
 
 services:
   database:
-    image: docker.io/library/postgres:17
+    image: postgres:17
     environment:
       POSTGRES_USER: shardwright
       POSTGRES_PASSWORD: &password ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD, for example to `openssl rand -hex 32`}
