@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from planner.collecting import collecting_rarely
+from planner.consistency import check_consistent
 from planner.errors import InvalidInputError
 from planner.files import read_document
-from planner.plan import FORMAT_VERSION, OpPlan, Plan
-from planner.program import Compute, Kernel
+from planner.plan import FORMAT_VERSION, Plan
 from planner.schema import validate
 
 
@@ -29,34 +29,7 @@ def plan_from_dict(document: object) -> Plan:
             "Upgrade Shardwright."
         )
     plan = validate(Plan, document)
-    if plan.id != plan.content_id() or not _describes_its_program(plan):
-        raise InvalidInputError(
-            "the plan does not match its id or its own program, so it was edited or damaged. Plan again."
-        )
+    if plan.id != plan.content_id():
+        raise InvalidInputError("the plan does not match its id, so it was edited or damaged. Plan again.")
+    check_consistent(plan)
     return plan
-
-
-def _describes_its_program(plan: Plan) -> bool:
-    """Checks the references in the parts that the id does not cover."""
-    program, stages = plan.program, range(len(plan.program.stages))
-    ranks = {layout: len(each.cuts) for layout, each in enumerate(program.layouts)}
-    kernels = {step.op: program.kernels[step.kernel] for step in program.steps() if isinstance(step, Compute)}
-    shapes = {
-        port.name: program.values[port.value].shape for port in (*program.inputs, *program.parameters, *program.buffers)
-    }
-
-    def is_consistent(op: OpPlan, kernel: Kernel) -> bool:
-        expected = [ranks[layout] for layout in (*kernel.reads, kernel.writes)]
-        has_layouts = [ranks.get(each.layout) for each in (*op.inputs, op.output)] == expected
-        return has_layouts and op.op == kernel.op and op.stage in stages and op.template in plan.ops
-
-    return (
-        plan.ops.keys() == kernels.keys()
-        and all(is_consistent(op, kernels[name]) for name, op in plan.ops.items())
-        and plan.tensors.keys() == shapes.keys()
-        and all(
-            ranks.get(held.layout.layout) == len(held.shape) == len(shapes[name]) for name, held in plan.tensors.items()
-        )
-        and all(each.stage in stages for each in plan.collectives)
-        and len(plan.parallelism.axes) == len(plan.parallelism.mesh)
-    )

@@ -24,8 +24,8 @@ from planner.search.refusal import does_not_fit
 from planner.search.space import Space, build_space
 
 OPTIMAL_GAP = 0.01
-NEAR_TIE = 1.003
-"""A standard recipe this close to the search's answer is the plan, being simpler."""
+NEAR_TIE = 1.0095
+"""A standard recipe this close to the search's lower bound is the plan, being simpler."""
 SEARCH_SHARE_OF_TIME = 0.7
 CLOSING_ANALYSES = 2.0
 LEAN_TRIES = 6
@@ -53,7 +53,7 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     effort.deadline = deadline(1.0)
     is_free = not context.pins and request.mesh is None and request.recipe == Recipe()
     baselines = price_baselines(context, effort) if best.priced.fits or is_free else []
-    best = _simplest(best, baselines) if is_free else best
+    best = _simplest(best, baselines, result) if is_free else best
     if not best.priced.fits:
         raise does_not_fit(request, context, best, effort)
     progress("Writing the plan", 0.95)
@@ -92,10 +92,15 @@ def prepare(request: Request, graph: Graph) -> Context:
     return Context(Workload(analyse(typed, pins, request.mode, request.training), links_of(request.cluster)), pins)
 
 
-def _simplest(searched: Outcome, baselines: list[Priced]) -> Outcome:
+def _simplest(searched: Outcome, baselines: list[Priced], result: Result) -> Outcome:
     fitting = [outcome for outcome in (*(each.outcome for each in baselines), searched) if outcome.priced.fits]
     fastest_s = min((outcome.step_time_s for outcome in fitting), default=0.0)
-    return next((outcome for outcome in fitting if outcome.step_time_s <= NEAR_TIE * fastest_s), searched)
+    margin = (
+        max(NEAR_TIE * min(result.lower_bound_s / result.objective_s, 1), 1)
+        if result.best and result.objective_s
+        else 1
+    )
+    return next((outcome for outcome in fitting if outcome.step_time_s <= margin * fastest_s), searched)
 
 
 def _search_report(result: Result, best: Outcome, context: Context, space: Space, effort: Effort) -> Search:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from planner.consistency import require_plan
 from planner.errors import InvalidInputError
 from planner.graph.typed import infer_types
 from planner.layouts.exchange import spans_of
@@ -63,8 +64,7 @@ def run_all_ranks(
     exact_random: bool = True,
     communicator: Communicator | None = None,
 ) -> Simulation:
-    if not isinstance(plan, Plan):
-        raise InvalidInputError(f"This needs a Plan, not a {type(plan).__name__}. Use `plan` or `load_plan` first.")
+    require_plan(plan)
     program, device = plan.program, chosen_device(device, tensors)
     given = checked_tensors(plan.graph, tensors, device)
     communicator = communicator or InProcess(program.world_size)

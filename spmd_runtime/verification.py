@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from planner.consistency import require_plan
 from planner.errors import DoesNotFitError
 from planner.graph.typed import infer_types
 from planner.plan import Plan
@@ -91,6 +92,7 @@ def verify(
     plan: Plan, seed: int = 0, tensors: Mapping[str, Any] | None = None, device: torch.device | str | None = None
 ) -> Verification:
     """What `tensors` lacks is generated from the seed."""
+    require_plan(plan)
     device, tensors = chosen_device(device, tensors), tensors or {}
     check_room(plan, device)
     sources = plan.graph.sources

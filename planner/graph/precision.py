@@ -35,6 +35,8 @@ def in_precision(graph: TypedGraph, dtype: str) -> TypedGraph:
         attrs = dict(rule.attrs)
         if rule.products or rule.scores:
             inputs = tuple(cast(each, dtype) for each in inputs)
+        elif rule.op == "add" and len(inputs) == 2 and _is_bias(graph, *inputs):
+            inputs = (inputs[0], cast(inputs[1], editor.types[inputs[0]].dtype))
         elif rule.op == "cross_entropy":
             attrs["dtype"] = rule.result.dtype
         elif rule.op in _FLOAT32_OPS or rule.family == "opaque":
@@ -44,3 +46,11 @@ def in_precision(graph: TypedGraph, dtype: str) -> TypedGraph:
             narrow = editor.keep(editor.nodes.pop(name)._replace(name=editor.fresh(f"{name}.{dtype}")))
             editor.add(name, "cast", (narrow,), {"dtype": rule.result.dtype})
     return editor.finish()
+
+
+def _is_bias(graph: TypedGraph, product: str, term: str) -> bool:
+    """A float32 bias would otherwise turn every activation after it back to float32."""
+    while term in graph.nodes and graph.nodes[term].rule.is_view:
+        term = graph.nodes[term].inputs[0]
+    is_product = product in graph.nodes and bool(graph.nodes[product].rule.products)
+    return is_product and isinstance(graph.sources.get(term), Parameter)

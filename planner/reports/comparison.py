@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from planner.consistency import require_plan
 from planner.errors import InvalidInputError
 from planner.plan import Plan
 from planner.reports.figures import MEMORY_PARTS, TIME_PARTS, Figures, bytes_text, figures_of, seconds_text
@@ -115,6 +116,8 @@ def compare(*plans: Plan, labels: Sequence[str] | None = None, cluster: ClusterL
         raise InvalidInputError(f"A comparison takes 2 to {MAX_PLANS} plans, not {len(plans)}.")
     if labels is not None and len(labels) != len(plans):
         raise InvalidInputError(f"There are {len(labels)} labels for {len(plans)} plans. Give one for each.")
+    for plan in plans:
+        require_plan(plan)
     names = list(labels or (plan.id for plan in plans))
     priced = plans if cluster is None else tuple(reprice(plan, cluster) for plan in plans)
     figures = [figures_of(plan) for plan in priced]

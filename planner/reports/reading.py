@@ -1,10 +1,9 @@
 """Reads a plan's program back into a graph of ops, each with its strategy."""
 
-import math
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
-from planner.errors import InvalidInputError
+from planner.consistency import check_consistent
 from planner.graph.folding import SMALL_GRAPH_OPS
 from planner.graph.typed import Node, TypedGraph
 from planner.layouts.layout import Layout
@@ -13,30 +12,6 @@ from planner.program import Compute, Gradient
 from planner.reports.names import stem
 from planner.reports.splits import NamedDims, Split, strategy_of
 from planner.strategy import Strategy
-
-MAX_PASSES = 1_000_000
-"""Stages times micro-batches."""
-
-
-def check_consistent(plan: Plan) -> None:
-    """The id vouches for the program, but not for the parts that describe it."""
-    program = plan.program
-    ops = {step.op for stage in program.stages for step in stage.forward if isinstance(step, Compute)}
-    printed = [each.layout for each in plan.tensors.values()]
-    printed += [each for op in plan.ops.values() for each in (*op.inputs, op.output)]
-    holds = {
-        "`ops` does not list the program's ops": ops == plan.ops.keys(),
-        "`tensors` lacks a weight": all(port.name in plan.tensors for port in (*program.parameters, *program.buffers)),
-        "`tensors` lists one that the graph lacks": plan.tensors.keys() <= {each.name for each in plan.graph.sources},
-        "a layout's number is out of range": all(0 <= each.layout < len(program.layouts) for each in printed),
-        "the program is for another number of devices": program.world_size == plan.cluster.device_count
-        and math.prod(plan.parallelism.mesh) == program.devices
-        and all(layout.mesh.size == program.devices for layout in program.layouts),
-        "its stages do not divide among its ranks": program.stages and not len(program.stages) % program.pipeline_ranks,
-        f"it has more than {MAX_PASSES:,} passes": len(program.stages) * program.micro_batches <= MAX_PASSES,
-    }
-    if faults := [fault for fault, is_sound in holds.items() if not is_sound]:
-        raise InvalidInputError(f"The plan was edited or damaged: {faults[0]}. Plan again.")
 
 
 class Reading:

@@ -6,11 +6,11 @@ from typing import Any
 
 import cost_models
 from cost_models import Cluster
+from planner.consistency import check_consistent
 from planner.errors import InvalidInputError
 from planner.plan import Plan, Search
 from planner.pricing.estimate import PricedProgram
 from planner.reports.figures import NOT_SEARCHED
-from planner.reports.reading import check_consistent
 from planner.schema import validate
 
 ClusterLike = Cluster | Mapping[str, Any] | str

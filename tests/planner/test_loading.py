@@ -52,3 +52,9 @@ def test_damage_is_refused_or_harmless(document):
         except shardwright.ShardwrightError:
             refused += 1
     assert refused > 80
+
+
+@pytest.mark.parametrize("name", ["explain", "report", "reprice", "verify"])
+def test_a_path_in_place_of_a_plan_says_how_to_load_it(name):
+    with pytest.raises(shardwright.InvalidInputError, match="load_plan"):
+        getattr(shardwright, name)("plan.json")

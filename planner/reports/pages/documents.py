@@ -1,6 +1,7 @@
 """The pages: one plan's report, a comparison and a sweep."""
 
 import cost_models
+from planner.consistency import require_plan
 from planner.plan import Plan
 from planner.reports import figures as words
 from planner.reports.comparison import Comparison, letter
@@ -29,6 +30,7 @@ def report(subject: Plan | Comparison | Sweep) -> str:
 
 
 def _plan_report(plan: Plan) -> str:
+    require_plan(plan)
     figures, rail, tensors = figures_of(plan), rail_of(Ledger(Reading(plan))), slices.held_tensors(plan)
     warnings = list(plan.warnings)
     if plan.cost_model_version != cost_models.VERSION:

@@ -61,12 +61,11 @@ def test_ops_may_be_listed_in_any_order_and_dtypes_spelled_as_usual():
 
 
 def test_sixteen_bit_precision_keeps_float32_masters_and_results():
-    graph = graph_of(
-        X, W, [("y", "matmul", ["x", "w"]), ("p", "softmax", ["y"]), ("loss", "mean", ["p"])], ["loss", "y"]
-    )
+    ops = [("h", "matmul", ["x", "w"]), ("y", "add", ["h", "b"]), ("p", "softmax", ["y"])]
+    graph = graph_of(X, W | {"b": [3]}, [*ops, ("loss", "mean", ["p"])], ["loss", "y"])
     plan = shardwright.plan(graph=graph, cluster="h100:2", training={"precision": "bf16"})
     dtypes = {kernel.op: kernel.rule.result.dtype for kernel in plan.program.kernels}
-    assert (dtypes["matmul"], dtypes["softmax"]) == ("bfloat16", "float32")
+    assert (dtypes["matmul"], dtypes["add"], dtypes["softmax"]) == ("bfloat16", "bfloat16", "float32")
     assert {plan.program.values[port.value].dtype for port in (*plan.program.parameters, *plan.program.outputs)} == {
         "float32"
     }
