@@ -26,8 +26,10 @@ from planner.search.space import Space, build_space
 OPTIMAL_GAP = 0.01
 NEAR_TIE = 1.0095
 """A standard recipe this close to the search's lower bound is the plan, being simpler."""
-SEARCH_SHARE_OF_TIME = 0.7
-CLOSING_ANALYSES = 2.0
+SEARCH_SHARE_OF_TIME = 0.8
+CLOSING_ANALYSES = 5.0
+USED_SHARE = 0.9
+"""Of a time limit. The rest is for the step that is under way when time runs out."""
 LEAN_TRIES = 6
 
 
@@ -44,7 +46,7 @@ def make_plan(request: Request, progress: Progress = no_progress) -> Plan:
     closing_s = CLOSING_ANALYSES * (time.monotonic() - start)
 
     def deadline(share: float) -> float | None:
-        return None if request.time_limit_s is None else start + share * (request.time_limit_s - closing_s)
+        return None if request.time_limit_s is None else start + share * (USED_SHARE * request.time_limit_s - closing_s)
 
     effort = Effort(deadline(SEARCH_SHARE_OF_TIME))
     result = Driver(context, space, effort, lambda status, done: progress(status, 0.1 + 0.7 * min(done, 1))).run()

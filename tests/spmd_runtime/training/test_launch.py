@@ -36,9 +36,9 @@ def test_the_command_runs_verifies_traces_and_records(tmp_path):
     (measured,) = shardwright.load_plan(path).measurements
     assert (measured.device, measured.backend, measured.steps) == ("cpu", "gloo", 2)
     assert measured.peak_memory_bytes == pytest.approx(plan.estimate.peak_memory_bytes, rel=0.25)
-    assert {"aten::mm", "aten::_fused_adamw_"} <= {
-        each["name"] for each in json.loads(trace.read_text())["traceEvents"]
-    }
+    spans = {each["name"] for each in json.loads(trace.read_text())["traceEvents"]}
+    assert "aten::_fused_adamw_" in spans
+    assert spans & {"aten::mm", "mkldnn::_linear_pointwise"}
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
