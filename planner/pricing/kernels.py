@@ -160,10 +160,22 @@ def kept_bytes(rule: Rule, tile: Tile, training: Training) -> Sizes:
     return total
 
 
-def scratch_bytes(rule: Rule, tile: Tile, training: Training) -> Sizes:
+def has_fused_attention(rule: Rule, wanted: Sequence[bool], on_host: bool) -> bool:
+    """Whether PyTorch has a kernel for this attention that never holds the scores."""
+    if on_host:
+        return not (rule.random or any(wanted[3:])) and rule.sizes["d"] == rule.sizes["v"]
+    return rule.result.dtype != "float64" and not (rule.sizes["d"] % 8 or rule.sizes["v"] % 8)
+
+
+def scratch_bytes(rule: Rule, tile: Tile, wanted: Sequence[bool], device: Device, training: Training) -> Sizes:
     """What the kernel needs only while it runs."""
-    if rule.scores and training.attention == "unfused":
-        return 2 * rule.result.item_bytes * tile.size((*rule.scores.batch_heads, rule.scores.queries, rule.scores.keys))
+    if rule.scores:
+        pairs = tile.size((*rule.scores.batch_heads, rule.scores.queries, rule.scores.keys))
+        if training.attention == "unfused":
+            return 2 * rule.result.item_bytes * pairs
+        if not has_fused_attention(rule, wanted, device.is_host):
+            # The backward makes the scores again, and holds them beside their gradient and any dropout's draw.
+            return (4 * rule.result.item_bytes + 1 if rule.random else 3 * rule.result.item_bytes) * pairs
     copies = _float32_copies(rule, training.stack)[1]
     return 4 * copies * tile.elements[0] if copies else 0.0
 

@@ -130,7 +130,8 @@ class StepPrices:
                 transfers.append(Transfer(kind, size, received, self.links.seconds(kind, mesh, axes, received)))
         copies = Counter(axis for layout in layouts for axis in layout.copy_axes)
         repeat = mesh.count(axis for axis, count in copies.items() if count == len(layouts))
-        return StepCost(seconds, tuple(transfers), seconds * (1 - 1 / repeat), scratch_bytes(rule, tile, self.training))
+        scratch = scratch_bytes(rule, tile, wanted, self.device, self.training)
+        return StepCost(seconds, tuple(transfers), seconds * (1 - 1 / repeat), scratch)
 
     def _move(self, step: Move) -> StepCost:
         sizes = self.value_bytes

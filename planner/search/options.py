@@ -191,7 +191,12 @@ def _price(
             masks = np.bitwise_or.reduce(split)
             seconds[phase] += groups.seconds(kind, masks, buffer_bytes * received_share(kind, groups.sizes(masks)))
     tape = kept_bytes(rule, tile, training) if any(wanted) else 0
-    return Costs(seconds["forward"], seconds["backward"], zeros + tape, zeros + scratch_bytes(rule, tile, training))
+    return Costs(
+        seconds["forward"],
+        seconds["backward"],
+        zeros + tape,
+        zeros + scratch_bytes(rule, tile, wanted, links.device, training),
+    )
 
 
 @lru_cache(maxsize=65_536)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from planner.pricing.kernels import has_fused_attention
 from planner.rules import OUTPUT
 from spmd_runtime.kernels.draws import Draws
 from spmd_runtime.kernels.recording import Recording
@@ -41,10 +42,7 @@ class Attention:
         self.window = window if window is not None and window < site.rule.sizes["q"] else None
         self.scale = 1 / math.sqrt(max(site.rule.sizes["d"], 1)) if scale is None else scale
         self.has_mask, on_gpu = len(site.wanted) == 4, site.device.type == "cuda"
-        if on_gpu:
-            has_kernel = self.dtype != torch.float64 and not (site.rule.sizes["d"] % 8 or site.rule.sizes["v"] % 8)
-        else:
-            has_kernel = not (dropout or any(site.wanted[3:])) and site.rule.sizes["d"] == site.rule.sizes["v"]
+        has_kernel = has_fused_attention(site.rule, site.wanted, on_host=not on_gpu)
         self.fused = site.options.fused_attention and has_kernel and dropout < 1
         self.blocks = self._blocks(offset_needs_mask=not on_gpu)
 

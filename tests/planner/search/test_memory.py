@@ -134,3 +134,15 @@ def test_batch_norm_rules_out_micro_batches():
         shardwright.plan(request)
     with pytest.raises(shardwright.StrategyError, match="micro_batch 8 is not possible, as norm mixes"):
         shardwright.plan(request, recipe={"dp": 2, "micro_batch": 8})
+
+
+@pytest.mark.parametrize(
+    ("device", "dropout", "head_dim", "bytes_per_score"),
+    [("cpu", 0.1, 16, 17), ("h100", 0, 12, 12), ("h100", 0.1, 16, 0)],
+)
+def test_scores_count_where_pytorch_has_no_fused_kernel(device, dropout, head_dim, bytes_per_score):
+    ops = [("y", "attention", ["q", "k", "v"], {"causal": True, "dropout": dropout}), ("loss", "sum", ["y"])]
+    plan = shardwright.plan(
+        graph=graph_of({}, {name: [1, 4, 1024, head_dim] for name in "qkv"}, ops), cluster=f"{device}:1"
+    )
+    assert plan.estimate.peak_memory_bytes // (4 * 1024 * 1024) == bytes_per_score
