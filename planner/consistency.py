@@ -42,6 +42,8 @@ def check_consistent(plan: Plan) -> None:
         and math.prod(plan.parallelism.mesh) == program.devices
         and all(layout.mesh.size == program.devices for layout in program.layouts),
         "its stages do not divide among its ranks": stages and not len(stages) % program.pipeline_ranks,
+        "its micro-batches cannot be interleaved": len(stages) <= program.pipeline_ranks
+        or not program.micro_batches % program.pipeline_ranks,
         f"it has more than {MAX_PASSES:,} passes": len(stages) * program.micro_batches <= MAX_PASSES,
     }
     if faults := [fault for fault, is_sound in holds.items() if not is_sound]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planner.program import Accumulate, Program, Stage, reads, writes
+from planner.program import Accumulate, Program, Stage
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ def _of_stage(stage: Stage, kept: set[int], shared: set[int]) -> Lifetimes:
     lasting = set(shared)
     last_use: dict[int, int] = {}
     for position, step in enumerate(steps):
-        written = writes(step)
-        last_use.update(dict.fromkeys(reads(step) + written, position))
+        written = step.writes
+        last_use.update(dict.fromkeys(step.reads + written, position))
         if step.when == "first" or isinstance(step, Accumulate):
             lasting.update(written)
     # What only leads from one `first` step to another, such as a weight's cast before its gather, need not last.
-    read_again = {value for step in steps if step.when != "first" for value in reads(step)}
-    lasting -= {value for step in steps if step.when == "first" for value in writes(step)} - read_again - kept
+    read_again = {value for step in steps if step.when != "first" for value in step.reads}
+    lasting -= {value for step in steps if step.when == "first" for value in step.writes} - read_again - kept
     freed: list[tuple[int, ...]] = [()] * len(steps)
     for value, position in last_use.items():
         if value not in kept:

@@ -70,6 +70,14 @@ class Compute:
     when: When = "every"
     step: Literal["compute"] = "compute"
 
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.inputs
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.output,) if self.tape is None else (self.output, self.tape)
+
 
 @dataclass(frozen=True, slots=True)
 class Gradient:
@@ -86,6 +94,14 @@ class Gradient:
     """For each input, where it is wanted."""
     when: When = "every"
     step: Literal["gradient"] = "gradient"
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple([value for value in (*self.saved, self.tape, self.upstream) if value is not None])
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return tuple([value for value in self.gradients if value is not None])
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +128,14 @@ class Move:
     when: When = "every"
     step: Literal["move"] = "move"
 
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple([part.input for part in self.parts])
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return tuple([part.output for part in self.parts])
+
 
 @dataclass(frozen=True, slots=True)
 class Combine:
@@ -122,6 +146,14 @@ class Combine:
     when: When = "every"
     step: Literal["combine"] = "combine"
 
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.inputs
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.output,)
+
 
 @dataclass(frozen=True, slots=True)
 class Accumulate:
@@ -131,6 +163,14 @@ class Accumulate:
     total: Id
     when: When = "every"
     step: Literal["accumulate"] = "accumulate"
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.input,)
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.total,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +186,14 @@ class SendRecv:
     values: tuple[Id, ...]
     when: When = "every"
     step: Literal["send_recv"] = "send_recv"
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.values if self.role == "send" else ()
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return self.values if self.role == "recv" else ()
 
 
 Step = Annotated[Compute | Gradient | Move | Combine | Accumulate | SendRecv, Field(discriminator="step")]
@@ -207,33 +255,3 @@ class Program:
         for stage in self.stages:
             yield from stage.forward
             yield from stage.backward
-
-
-def reads(step: Step) -> tuple[int, ...]:
-    match step:
-        case Compute() | Combine():
-            return step.inputs
-        case Gradient():
-            return tuple(value for value in (*step.saved, step.tape, step.upstream) if value is not None)
-        case Move():
-            return tuple(part.input for part in step.parts)
-        case Accumulate():
-            return (step.input,)
-        case SendRecv():
-            return step.values if step.role == "send" else ()
-
-
-def writes(step: Step) -> tuple[int, ...]:
-    match step:
-        case Compute():
-            return (step.output,) if step.tape is None else (step.output, step.tape)
-        case Gradient():
-            return tuple(value for value in step.gradients if value is not None)
-        case Move():
-            return tuple(part.output for part in step.parts)
-        case Combine():
-            return (step.output,)
-        case Accumulate():
-            return (step.total,)
-        case SendRecv():
-            return step.values if step.role == "recv" else ()

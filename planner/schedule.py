@@ -1,13 +1,33 @@
 """The order in which a pipeline rank runs its stages' micro-batches: 1F1B, interleaved where it has several stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.program import Program, When
 
 
 class Action(NamedTuple):
     stage: int
     micro_batch: int
     backward: bool
+
+
+class PassKind(NamedTuple):
+    """Actions of one kind run the same steps."""
+
+    stage: int
+    backward: bool
+    first: bool
+    last: bool
+
+    @property
+    def moments(self) -> frozenset[When]:
+        """A step runs if its `when` is among these."""
+        runs: dict[When, bool] = {"every": True, "first": self.first, "last": self.last}
+        return frozenset(when for when in runs if runs[when])
 
 
 def warm_up(rank: int, ranks: int, stages_per_rank: int, micro_batches: int) -> int:
@@ -18,51 +38,83 @@ def warm_up(rank: int, ranks: int, stages_per_rank: int, micro_batches: int) -> 
     return min(ahead, micro_batches * stages_per_rank)
 
 
-def actions(rank: int, ranks: int, stages_per_rank: int, micro_batches: int, training: bool) -> list[Action]:
-    """Free of deadlock if sends do not block. Interleaving needs `micro_batches` to be a multiple of `ranks`."""
+class Schedule:
+    """Free of deadlock if sends do not block. Interleaving needs `micro_batches` to be a multiple of `ranks`.
 
-    def nth(count: int, backward: bool) -> Action:
-        round_, within = divmod(count, ranks * stages_per_rank)
-        chunk, member = divmod(within, ranks)
-        chunk = stages_per_rank - 1 - chunk if backward else chunk
-        return Action(chunk * ranks + rank, round_ * ranks + member, backward)
-
-    total = micro_batches * stages_per_rank
-    ahead = warm_up(rank, ranks, stages_per_rank, micro_batches) if training else total
-    order = [nth(count, False) for count in range(ahead)]
-    for count in range(total if training else 0):
-        if ahead + count < total:
-            order.append(nth(ahead + count, False))
-        order.append(nth(count, True))
-    return order
-
-
-class Span(NamedTuple):
-    action: Action
-    start_s: float
-    stop_s: float
-
-
-def play(
-    orders: Sequence[Sequence[Action]], stages: int, timing: Callable[[Action], tuple[float, float, float]]
-) -> list[list[Span]]:
-    """When each rank runs each of its actions.
-
-    `timing` gives an action's duration, when its message reaches the next stage, and how much of the action can run
-    before its own message has come.
+    Its arrays have a row for each rank, with that rank's actions in order.
     """
-    spans: list[list[Span]] = [[] for _ in orders]
-    arrivals: dict[tuple[int, int, bool], float] = {}
-    while any(len(done) < len(order) for done, order in zip(spans, orders, strict=True)):
-        for done, order in zip(spans, orders, strict=True):
-            while len(done) < len(order):
-                stage, micro_batch, backward = action = order[len(done)]
-                sender = stage + 1 if backward else stage - 1
-                arrival = arrivals.get((sender, micro_batch, backward)) if 0 <= sender < stages else 0.0
-                if arrival is None:
-                    break
-                seconds, sent_s, lead_s = timing(action)
-                start = max(arrival - lead_s, done[-1].stop_s if done else 0.0)
-                done.append(Span(action, start, start + seconds))
-                arrivals[action] = start + sent_s
-    return spans
+
+    def __init__(self, ranks: int, stages_per_rank: int, micro_batches: int, training: bool) -> None:
+        total = micro_batches * stages_per_rank
+        rank, turn = np.ogrid[:ranks, : 2 * total if training else total]
+        ahead = np.array(
+            [[warm_up(each, ranks, stages_per_rank, micro_batches) if training else total] for each in range(ranks)]
+        )
+        # Forwards alone, then forwards and backwards in turn, then backwards alone.
+        is_early, is_late = turn < ahead, turn >= 2 * total - ahead
+        self._backward = is_late | (~is_early & ((turn - ahead) % 2 == 1))
+        alternating = (turn - ahead) // 2 + ahead * ~self._backward
+        round_, within = np.divmod(
+            np.select([is_early, is_late], [turn, turn - total], alternating), ranks * stages_per_rank
+        )
+        chunk, member = np.divmod(within, ranks)
+        self._stage = np.where(self._backward, stages_per_rank - 1 - chunk, chunk) * ranks + rank
+        self._micro_batch = round_ * ranks + member
+        self._sizes = (ranks * stages_per_rank, micro_batches)
+        is_first, is_last = self._micro_batch == 0, self._micro_batch == micro_batches - 1
+        codes = 8 * self._stage + 4 * self._backward + 2 * is_first + is_last
+        is_used = np.bincount(codes.ravel()) > 0
+        self.kinds = [
+            PassKind(code // 8, bool(code & 4), bool(code & 2), bool(code & 1))
+            for code in np.flatnonzero(is_used).tolist()
+        ]
+        self.kind_of: NDArray[np.int64] = (np.cumsum(is_used) - 1)[codes]
+
+    @classmethod
+    def of(cls, program: Program) -> "Schedule":
+        ranks, training = program.pipeline_ranks, any(stage.backward for stage in program.stages)
+        return cls(ranks, len(program.stages) // ranks, program.micro_batches, training)
+
+    def actions(self, rank: int) -> list[Action]:
+        return list(map(Action, *(rows[rank].tolist() for rows in (self._stage, self._micro_batch, self._backward))))
+
+    def play(self, timing: Callable[[PassKind], tuple[float, float, float]]) -> tuple[NDArray[np.float64], ...]:
+        """When each action starts, and when it stops.
+
+        `timing` gives an action's duration, when its message reaches the next stage, and how much of the action can run
+        before its own message has come.
+        """
+        ranks, turns = self.kind_of.shape
+        rank, turn = np.ogrid[:ranks, :turns]
+        # A message comes from an earlier turn, or in the same turn from the rank before it in its direction.
+        places = 2 * ranks * turn + np.where(self._backward, 2 * ranks - 1 - rank, rank)
+        order = np.argsort(places, axis=None)
+        # Arrivals are numbered as they are played, after one at time zero for the ends of the pipeline.
+        number = np.zeros((self._sizes[0] + 1, self._sizes[1], 2), np.int64)
+        stage, micro_batch = self._stage.ravel()[order], self._micro_batch.ravel()[order]
+        backward = self._backward.ravel()[order].astype(np.int64)
+        number[stage, micro_batch, backward] = np.arange(1, len(order) + 1)
+        senders = number[stage + 2 * backward - 1, micro_batch, backward]
+        timings = [timing(kind) for kind in self.kinds]
+        arrivals, free_s, played = [0.0], [0.0] * ranks, []
+        for own, sender, kind in zip(
+            (order // turns).tolist(), senders.tolist(), self.kind_of.ravel()[order].tolist(), strict=True
+        ):
+            seconds, sent_s, lead_s = timings[kind]
+            if (start := arrivals[sender] - lead_s) < free_s[own]:
+                start = free_s[own]
+            free_s[own] = start + seconds
+            arrivals.append(start + sent_s)
+            played.append(start)
+        starts = np.empty((ranks, turns))
+        starts.ravel()[order] = played
+        return starts, starts + np.array(timings)[self.kind_of, 0]
+
+    def turns(self) -> dict[Action, int]:
+        """When each action runs if all take equally long."""
+        starts = self.play(lambda _: (1, 1, 0))[0].astype(np.int64).tolist()
+        return {
+            action: turn
+            for rank, row in enumerate(starts)
+            for action, turn in zip(self.actions(rank), row, strict=True)
+        }

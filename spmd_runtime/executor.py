@@ -24,7 +24,7 @@ from planner.layouts.exchange import spans_of
 from planner.lifetimes import lifetimes
 from planner.plan import Plan
 from planner.program import Compute, Port, Program, Stage
-from planner.schedule import Action, actions, play
+from planner.schedule import Action, Schedule
 from spmd_runtime.communication.communicator import Communicator
 from spmd_runtime.execution.pipeline_rank import Feed, PipelineRank, Results, State
 from spmd_runtime.execution.steps import Clock, Resolver
@@ -163,7 +163,7 @@ class Executor:
 
     def _prepare(self, backward: bool) -> tuple[dict[int, PipelineRank], list[Action]]:
         program = self.program if backward else _forward_only(self.program)
-        lives, count = lifetimes(program), program.pipeline_ranks
+        lives = lifetimes(program)
         compiled = self.plan.fusion_groups if self.plan.training.compile else ()
         local = {
             number: PipelineRank(
@@ -171,14 +171,12 @@ class Executor:
             )
             for number in sorted({rank // program.devices for rank in self.ranks})
         }
-        orders = [
-            actions(number, count, len(program.stages) // count, program.micro_batches, backward) for number in local
-        ]
-        if len(orders) == 1:
-            return local, orders[0]
+        schedule = Schedule.of(program)
+        if len(local) == 1:
+            return local, schedule.actions(*local)
         # One process runs them all, so each action must come after the one whose message it needs.
-        spans = [span for each in play(orders, len(program.stages), lambda _: (1, 1, 0)) for span in each]
-        return local, [span.action for span in sorted(spans, key=lambda span: span.start_s)]
+        turns = schedule.turns()
+        return local, sorted(turns, key=turns.__getitem__)
 
     def _summed(self, terms: Mapping[int, tuple[tuple[int, ...], Tensor]]) -> dict[int, Tensor]:
         """All-reduces a tensor for each of some local ranks, in its group."""

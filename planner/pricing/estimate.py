@@ -10,7 +10,7 @@ from planner.pricing.kernels import model_flops
 from planner.pricing.memory import Peak, peak_memory
 from planner.pricing.steps import StepPrices, Transfer
 from planner.pricing.timeline import Timeline, tie_transfer, timeline
-from planner.program import Compute, Gradient, Move, Program, Step, reads
+from planner.program import Compute, Gradient, Move, Program, Step
 from planner.request import Training
 
 
@@ -83,7 +83,7 @@ class PricedProgram:
                 for step, cost in zip(steps, priced, strict=True):
                     for transfer in cost.transfers:
                         is_inner = isinstance(step, Compute | Gradient)
-                        names = (step.op,) if is_inner else tuple(program.values[value].tensor for value in reads(step))  # type: ignore[union-attr]
+                        names = (step.op,) if is_inner else tuple(program.values[value].tensor for value in step.reads)  # type: ignore[union-attr]
                         # Gathering updated weights once a step finishes the optimizer's work.
                         is_update = step.when == "first" and names[0] in weights
                         overlapped = isinstance(step, Move) and step.overlap

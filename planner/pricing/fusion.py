@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from planner.program import Compute, Gradient, Program, reads
+from planner.program import Compute, Gradient, Program
 
 
 class FusionGroup(NamedTuple):
@@ -15,14 +15,14 @@ class FusionGroup(NamedTuple):
 
 def fusion_groups(program: Program) -> list[FusionGroup]:
     rules = [kernel.rule for kernel in program.kernels]
-    readers = Counter(value for step in program.steps() if not isinstance(step, Gradient) for value in reads(step))
+    readers = Counter(value for step in program.steps() if not isinstance(step, Gradient) for value in step.reads)
     readers.update(port.value for port in program.outputs)
     runs: list[list[Compute]] = []
     for stage in program.stages:
         made: set[int] = set()
         for step in stage.forward:
             if not isinstance(step, Compute):
-                made = set() if made.intersection(reads(step)) else made
+                made = set() if made.intersection(step.reads) else made
                 continue
             rule = rules[step.kernel]
             fusible = not rule.random and not program.kernels[step.kernel].stat_axes

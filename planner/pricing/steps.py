@@ -11,9 +11,11 @@ from planner.layouts.routes import hop_of
 from planner.plan import CollectiveKind
 from planner.pricing.fusion import fusion_groups
 from planner.pricing.kernels import Tile, inner_collectives, kernel_seconds, received_share, scratch_bytes
-from planner.program import Accumulate, Combine, Compute, Gradient, Move, Part, Program, SendRecv, Step, reads, writes
+from planner.program import Accumulate, Combine, Compute, Gradient, Move, Part, Port, Program, SendRecv, Step
 from planner.request import Training
 from planner.rules import OUTPUT, Rule
+from planner.schedule import Schedule
+from planner.tensors import ITEM_BYTES, Shape
 
 
 class Transfer(NamedTuple):
@@ -57,17 +59,23 @@ class StepPrices:
         self.links = links_of(cluster)
         self.device = cluster.spec
         self.rules = [kernel.rule for kernel in program.kernels]
-        sizes: dict[tuple[object, ...], int] = {}
-        self.value_bytes: list[int] = []
+        types: dict[tuple[Shape, str, int], int] = {}
+        self._types = [
+            types.setdefault((value.shape, value.dtype, value.layout), len(types)) for value in program.values
+        ]
+        sizes = [program.layouts[layout].largest_elements(shape) * ITEM_BYTES[dtype] for shape, dtype, layout in types]
+        self.value_bytes = [sizes[number] for number in self._types]
         """Of each value's largest tile."""
-        for value in program.values:
-            key = (value.shape, value.dtype, value.layout)
-            if key not in sizes:
-                sizes[key] = program.layouts[value.layout].largest_elements(value.shape) * value.type.item_bytes
-            self.value_bytes.append(sizes[key])
+        self.schedule = Schedule.of(program)
+        self.held: list[list[Port]] = [[] for _ in range(program.pipeline_ranks)]
+        """Each pipeline rank's parameters and buffers."""
+        for port in (*program.parameters, *program.buffers):
+            for rank in {stage % program.pipeline_ranks for stage in port.stages}:
+                self.held[rank].append(port)
         weights = [port.name for port in (*program.parameters, *program.buffers)]
         self._of_weights = {*weights, *(f"grad.{name}" for name in weights)}
         self._kernels: dict[tuple[int, tuple[bool, ...]], StepCost] = {}
+        self._moves: dict[tuple[object, ...], StepCost] = {}
         self._parts: dict[tuple[object, ...], float] = {}
         self._fused = self._fused_shares() if training.compile else {}
         self.stages = [
@@ -79,7 +87,7 @@ class StepPrices:
         sizes = self.value_bytes
         match step:
             case Compute() | Gradient():
-                wanted = tuple(value is not None for value in step.gradients) if isinstance(step, Gradient) else ()
+                wanted = tuple([value is not None for value in step.gradients]) if isinstance(step, Gradient) else ()
                 if (cost := self._kernels.get((step.kernel, wanted))) is None:
                     cost = self._kernels[step.kernel, wanted] = self._kernel(step.kernel, wanted)
                 share = self._fused.get(step.op)
@@ -88,6 +96,9 @@ class StepPrices:
                     if share
                     else cost
                 )
+            case Move(parts=(part,)):
+                key = (step.kind, step.axes, part.source, part.target, self._types[part.input])
+                return self._moves.get(key) or self._moves.setdefault(key, self._move(step))
             case Move():
                 return self._move(step)
             case Combine():
@@ -146,7 +157,7 @@ class StepPrices:
         transfer = Transfer(
             step.kind, mesh.count(step.axes), received, self.links.seconds(step.kind, mesh, step.axes, received)
         )
-        sent_bytes, result_bytes = (sum(sizes[value] for value in side) for side in (reads(step), writes(step)))
+        sent_bytes, result_bytes = (sum(sizes[value] for value in side) for side in (step.reads, step.writes))
         # Gloo's reduce-scatter receives all other members' terms, and sums them into one of those.
         terms_bytes = max(received - result_bytes, 0) if self.device.is_host and step.kind == "reduce_scatter" else 0
         if len(step.parts) == 1:
@@ -174,7 +185,7 @@ class StepPrices:
 
     def _received_bytes(self, step: Move, part: Part) -> float:
         value, layouts = self.program.values[part.input], self.program.layouts
-        key = (step.kind, value.shape, value.dtype, part.source, part.target, step.axes)
+        key = (step.kind, self._types[part.input], part.source, part.target, step.axes)
         if key not in self._parts:
             hop = hop_of(step.kind, value.shape, layouts[part.source], layouts[part.target], step.axes)
             self._parts[key] = hop.recv_elements * value.type.item_bytes

@@ -1,15 +1,17 @@
 """The time of a training step: overlapped communication runs on a second stream, and stages wait for each other."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from cost_models import stream_s
 from planner.plan import TimeBreakdown
 from planner.pricing.kernels import optimizer_bytes_moved
-from planner.pricing.steps import StepCost, StepPrices, Transfer
-from planner.program import Compute, Move, Port, SendRecv, Step, reads, writes
-from planner.schedule import Action, Span, actions, play
+from planner.pricing.steps import StepPrices, Transfer
+from planner.program import Compute, Move, Port, SendRecv, Step
+from planner.schedule import PassKind
 
 
 class Pass(NamedTuple):
@@ -39,39 +41,31 @@ class Tick(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    spans: Sequence[Sequence[Span]]
-    """For each pipeline rank."""
+    starts_s: NDArray[np.float64]
+    """Of the schedule's actions."""
+    stops_s: NDArray[np.float64]
     step_time_s: float
     breakdown: TimeBreakdown
     repeated_s: float
     hidden_s: float
 
 
-def runs_in(step: Step, first: bool, last: bool) -> bool:
-    return step.when == "every" or (first if step.when == "first" else last)
-
-
-def _time_pass(
-    steps: Sequence[Step],
-    costs: Sequence[StepCost],
-    backward: bool,
-    first: bool,
-    last: bool,
-    prices: StepPrices,
-    ticks: list[Tick] | None = None,
-) -> Pass:
+def _time_pass(prices: StepPrices, kind: PassKind, ticks: list[Tick] | None = None) -> Pass:
     contention = prices.device.overlap_cost if prices.training.overlap else 1.0
     clock = link_free = compute = recompute = repeated = transfers = arrival = 0.0
     lead = 0.0
     host_s, issued = prices.training.stack.host_us * 1e-6, 0.0
     ready: dict[int, float] = {}
     early: set[int] = set()
-    for step, cost in zip(steps, costs, strict=True):
-        if not runs_in(step, first, last):
+    stage, backward, moments = prices.program.stages[kind.stage], kind.backward, kind.moments
+    for step, cost in zip(
+        stage.backward if backward else stage.forward, prices.stages[kind.stage][backward], strict=True
+    ):
+        if step.when not in moments:
             continue
-        for value in reads(step) if ready else ():
-            waited = max(ready.pop(value, 0.0) - clock, 0.0)
-            clock, lead = clock + waited, lead + waited * (value in early)
+        for value in step.reads if ready else ():
+            if value in ready and (waited := ready.pop(value) - clock) > 0:
+                clock, lead = clock + waited, lead + waited * (value in early)
         if isinstance(step, SendRecv) and step.role == "recv":
             lead, early = clock, set(ready)
         if host_s and (cost.compute_s or cost.transfers):
@@ -91,7 +85,7 @@ def _time_pass(
                 clock += contention * transfer.seconds
             elif isinstance(step, Move) and step.overlap:
                 link_free = max(clock, link_free) + transfer.seconds
-                ready.update(dict.fromkeys(writes(step), link_free))
+                ready.update(dict.fromkeys(step.writes, link_free))
                 clock += contention * transfer.seconds
             else:
                 clock += prices.exposed_share(step) * transfer.seconds
@@ -100,11 +94,10 @@ def _time_pass(
     return Pass(max(clock, link_free), compute, recompute, repeated, transfers, arrival, lead)
 
 
-def pass_ticks(prices: StepPrices, stage: int, backward: bool, first: bool, last: bool) -> list[Tick]:
+def pass_ticks(prices: StepPrices, kind: PassKind) -> list[Tick]:
     """One for each step that runs in a pass."""
     ticks: list[Tick] = []
-    steps = prices.program.stages[stage].backward if backward else prices.program.stages[stage].forward
-    _time_pass(steps, prices.stages[stage][backward], backward, first, last, prices, ticks)
+    _time_pass(prices, kind, ticks)
     return ticks
 
 
@@ -120,28 +113,13 @@ def tie_transfer(port: Port, prices: StepPrices) -> Transfer | None:
 
 
 def timeline(prices: StepPrices) -> Timeline:
-    program = prices.program
-    ranks, count, stages = program.pipeline_ranks, program.micro_batches, program.stages
-    passes: dict[tuple[int, bool, bool, bool], Pass] = {}
-
-    def pass_of(action: Action) -> Pass:
-        key = (action.stage, action.backward, action.micro_batch == 0, action.micro_batch == count - 1)
-        if key not in passes:
-            steps = stages[action.stage].backward if action.backward else stages[action.stage].forward
-            passes[key] = _time_pass(steps, prices.stages[action.stage][action.backward], *key[1:], prices)
-        return passes[key]
-
-    training = any(stage.backward for stage in stages)
-    orders = [actions(rank, ranks, len(stages) // ranks, count, training) for rank in range(ranks)]
-
-    def timing(action: Action) -> tuple[float, float, float]:
-        timed = pass_of(action)
-        return timed.seconds, timed.arrival_s, timed.lead_s
-
-    spans = play(orders, len(stages), timing)
-    ends = [_update_s(rank, prices) for rank in range(ranks)]
-    step_time_s = max(done[-1].stop_s + sum(end) for done, end in zip(spans, ends, strict=True))
-    totals = [Pass(*map(sum, zip(*map(pass_of, order), strict=True))) for order in orders]
+    ranks, schedule = prices.program.pipeline_ranks, prices.schedule
+    passes = {kind: _time_pass(prices, kind) for kind in schedule.kinds}
+    starts_s, stops_s = schedule.play(lambda kind: (passes[kind].seconds, passes[kind].arrival_s, passes[kind].lead_s))
+    ends = [_update_s(ports, prices) for ports in prices.held]
+    step_time_s = max(stop_s + sum(end) for stop_s, end in zip(stops_s[:, -1].tolist(), ends, strict=True))
+    table = np.array(list(passes.values()))
+    totals = [Pass(*table[kinds].sum(0).tolist()) for kinds in schedule.kind_of]
     busiest, (ties_s, optimizer_s) = max(zip(totals, ends, strict=True))
     exposed_s = max(busiest.seconds - busiest.compute_s - busiest.recompute_s, 0.0)
     breakdown = TimeBreakdown(
@@ -151,14 +129,13 @@ def timeline(prices: StepPrices) -> Timeline:
         pipeline_bubble_s=max(step_time_s - busiest.seconds - ties_s - optimizer_s, 0.0) if ranks > 1 else 0.0,
         optimizer_s=optimizer_s,
     )
-    return Timeline(spans, step_time_s, breakdown, busiest.repeated_s, max(busiest.transfers_s - exposed_s, 0.0))
+    hidden_s = max(busiest.transfers_s - exposed_s, 0.0)
+    return Timeline(starts_s, stops_s, step_time_s, breakdown, busiest.repeated_s, hidden_s)
 
 
-def _update_s(rank: int, prices: StepPrices) -> tuple[float, float]:
+def _update_s(held: list[Port], prices: StepPrices) -> tuple[float, float]:
     """Summing tied gradients, and the optimizer."""
-    ranks = prices.program.pipeline_ranks
-    trained = [port for port in prices.program.parameters if port.gradient is not None]
-    ports = [port for port in trained if any(stage % ranks == rank for stage in port.stages)]
+    ports = [port for port in held if port.gradient is not None]
     ties_s = sum(transfer.seconds for port in ports if (transfer := tie_transfer(port, prices)))
     moved = optimizer_bytes_moved(sum(prices.value_bytes[port.value] for port in ports), prices.training)
     return ties_s, stream_s(prices.device, moved) if ports else 0.0

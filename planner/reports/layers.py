@@ -7,7 +7,7 @@ from functools import cache
 
 from planner.plan import Collective, Plan, TensorPlan
 from planner.pricing.kernels import OPTIMIZER_STATES
-from planner.program import Compute, reads, writes
+from planner.program import Compute
 from planner.reports.figures import bytes_text, seconds_text
 from planner.reports.names import folded, grouped
 from planner.reports.reading import Reading
@@ -195,10 +195,10 @@ class Ledger:
             copies: dict[int, float] = {}
             for step in stage.forward:
                 is_view = isinstance(step, Compute) and nodes[step.op].rule.is_view
-                for value in writes(step):
-                    storage[value] = storage.get(reads(step)[0], -1) if is_view else value
+                for value in step.writes:
+                    storage[value] = storage.get(step.reads[0], -1) if is_view else value
                     copies[value] = in_flight if step.when == "every" else 1
-            for value in sorted({storage.get(value, -1) for step in stage.backward for value in reads(step)} - {-1}):
+            for value in sorted({storage.get(value, -1) for step in stage.backward for value in step.reads} - {-1}):
                 yield program.values[value].tensor, self._bytes(value) * copies[value]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from planner.graph.analysis import Analysis
 from planner.layouts.links import Links
 from planner.pricing.kernels import Tile, kernel_seconds
-from planner.schedule import Action, actions, play
+from planner.schedule import PassKind, Schedule
 from planner.search.choices import Floats
 
 MAX_CUTS_OUTSIDE_BLOCKS = 256
@@ -105,13 +105,12 @@ class Workload:
         message_s = latency_s + per_byte_s * crossing_bytes / (micro_batches * devices)
         shares, delays = (FORWARD_SHARE if is_training else 1.0, 1 - FORWARD_SHARE), message_s.tolist()
 
-        def timing(action: Action) -> tuple[float, float, float]:
+        def timing(action: PassKind) -> tuple[float, float, float]:
             seconds = stage_s[action.stage] * shares[action.backward]
             return seconds, seconds + delays[action.stage + (not action.backward)], 0.0
 
         def makespan_s(count: int) -> float:
-            orders = [actions(rank, ranks, len(starts) // ranks, count, is_training) for rank in range(ranks)]
-            return max(spans[-1].stop_s for spans in play(orders, len(starts), timing))
+            return float(Schedule(ranks, len(starts) // ranks, count, is_training).play(timing)[1].max())
 
         if micro_batches <= 4 * ranks:
             return makespan_s(micro_batches) / sum(stage_s)

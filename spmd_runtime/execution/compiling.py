@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.program import Combine, Compute, Gradient, Step, reads, writes
+from planner.program import Combine, Compute, Gradient, Step
 from spmd_runtime.execution.fusions import Entry
 from spmd_runtime.execution.steps import Resolver, Run
 
@@ -27,7 +27,7 @@ class Compiler:
             # A sum of gradients belongs to the group that has just made one of its terms.
             continues = isinstance(step, Combine) and len(step.inputs) > 1 and made.intersection(step.inputs)
             keys.append(keys[-1] if continues else self._group(step))
-            made = set(writes(step)) if keys[-1] is not None else set()
+            made = set(step.writes) if keys[-1] is not None else set()
         fused = []
         for key, members in groupby(zip(keys, entries, strict=True), key=lambda pair: pair[0]):
             together = [entry for _, entry in members]
@@ -43,17 +43,15 @@ class Compiler:
     def _joined(self, entries: Sequence[Entry]) -> Entry:
         steps = tuple(entry.steps[0] for entry in entries)
         freed = tuple(value for entry in entries for value in entry.freed)
-        made = [value for step in steps for value in writes(step)]
-        inputs = list(dict.fromkeys(value for step in steps for value in reads(step) if value not in made))
+        made = [value for step in steps for value in step.writes]
+        inputs = list(dict.fromkeys(value for step in steps for value in step.reads if value not in made))
         return Entry(steps, freed, self._run(steps, inputs, [value for value in made if value not in freed]))
 
     def _run(self, steps: Sequence[Step], inputs: list[int], outputs: list[int]) -> Run:
         resolver = self._resolver
-        numbers = {
-            value: at for at, value in enumerate([*inputs, *(value for step in steps for value in writes(step))])
-        }
+        numbers = {value: at for at, value in enumerate([*inputs, *(value for step in steps for value in step.writes)])}
         wiring = tuple(
-            (step.step, *map(numbers.get, reads(step)), None, *map(numbers.get, writes(step))) for step in steps
+            (step.step, *map(numbers.get, step.reads), None, *map(numbers.get, step.writes)) for step in steps
         )
         work = []
         for place, slots in enumerate(resolver.slots):

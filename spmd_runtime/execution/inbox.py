@@ -9,14 +9,8 @@ the same turn. What a rank then waits for never depends on its own later work.
 from collections import deque
 
 from planner.program import Program, SendRecv
-from planner.schedule import Action, actions, play
+from planner.schedule import Action, Schedule
 from spmd_runtime.execution.steps import Resolver
-
-
-def turns_of(ranks: int, stages: int, micro_batches: int, training: bool) -> dict[Action, int]:
-    """When each action runs if all take equally long."""
-    orders = [actions(rank, ranks, stages // ranks, micro_batches, training) for rank in range(ranks)]
-    return {span.action: int(span.start_s) for spans in play(orders, stages, lambda _: (1, 1, 0)) for span in spans}
 
 
 def _incoming(program: Program, pipeline_rank: int, turns: dict[Action, int]) -> list[tuple[int, SendRecv]]:
@@ -38,8 +32,7 @@ def _incoming(program: Program, pipeline_rank: int, turns: dict[Action, int]) ->
 class Inbox:
     def __init__(self, resolver: Resolver, pipeline_rank: int) -> None:
         program, self._resolver = resolver.program, resolver
-        training = any(stage.backward for stage in program.stages)
-        self._turns = turns_of(program.pipeline_ranks, len(program.stages), program.micro_batches, training)
+        self._turns = Schedule.of(program).turns()
         self._incoming = _incoming(program, pipeline_rank, self._turns)
         self._unposted: deque[tuple[int, SendRecv]] = deque()
         self._turn = 0

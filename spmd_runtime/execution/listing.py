@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.lifetimes import Lifetimes
-from planner.program import Compute, Gradient, Move, Program, SendRecv, Step, reads, writes
+from planner.program import Compute, Gradient, Move, Program, SendRecv, Step
 from spmd_runtime.execution.compiling import Compiler
 from spmd_runtime.execution.fusions import Entry, fuse_products
 from spmd_runtime.execution.steps import Resolver, Run
@@ -25,7 +25,7 @@ def label_of(program: Program, step: Step) -> str:
         case SendRecv():
             return f"{step.role} {step.message}"
         case _:
-            return f"{step.kind if isinstance(step, Move) else step.step} {program.values[writes(step)[0]].tensor}"
+            return f"{step.kind if isinstance(step, Move) else step.step} {program.values[step.writes[0]].tensor}"
 
 
 def _entries(
@@ -60,13 +60,13 @@ def listing(
                     del waits[result]
 
     for steps, freed, run in fuse_products(resolver, entries, first):
-        wait_for([value for step in steps for value in reads(step)])
+        wait_for([value for step in steps for value in step.reads])
         step, label = steps[0], " + ".join(label_of(resolver.program, step) for step in steps)
         if isinstance(step, Move) and step.kind != "local":
             start, finish = resolver.start_and_finish(step)
             instructions.append(Instruction(label, start, []))
-            waits |= dict.fromkeys(writes(step), Instruction(f"wait for {label}", finish, []))
-            wait_for(() if step.overlap else writes(step))
+            waits |= dict.fromkeys(step.writes, Instruction(f"wait for {label}", finish, []))
+            wait_for(() if step.overlap else step.writes)
         else:
             instructions.append(Instruction(label, run or resolver.resolve(step), []))
         for value in freed:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from planner.program import Accumulate, Combine, Compute, Gradient, Move, Program, Step, reads, writes
+from planner.program import Accumulate, Combine, Compute, Gradient, Move, Program, Step
 
 
 def reader_counts(program: Program) -> Counter[int]:
     """Leaving through a port counts as being read."""
-    counts = Counter(value for step in program.steps() for value in reads(step))
+    counts = Counter(value for step in program.steps() for value in step.reads)
     counts.update(port.value for port in program.outputs)
     ports = (*program.inputs, *program.parameters, *program.buffers)
     counts.update(value for port in ports for value in (port.gradient, port.update) if value is not None)
@@ -18,10 +18,10 @@ def reader_counts(program: Program) -> Counter[int]:
 def disposable(program: Program, steps: Iterable[Step], is_fresh: Callable[[Compute | Gradient], bool]) -> set[int]:
     """Values whose memory nothing else shares, and that one step reads once."""
     readers, found, steps = reader_counts(program), set[int](), list(steps)
-    read_when = {value: step.when for step in steps for value in reads(step)}
+    read_when = {value: step.when for step in steps for value in step.reads}
     for step in steps:
-        results = writes(step)
-        inherits = len(results) == 1 and bool(reads(step)) and found.issuperset(reads(step))
+        results = step.writes
+        inherits = len(results) == 1 and bool(step.reads) and found.issuperset(step.reads)
         match step:
             case Compute():
                 is_own = is_fresh(step) or inherits

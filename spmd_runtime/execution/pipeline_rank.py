@@ -10,7 +10,7 @@ from torch import Tensor
 
 from planner.errors import InvalidInputError
 from planner.lifetimes import Lifetimes
-from planner.program import Port, writes
+from planner.program import Port
 from planner.schedule import Action
 from spmd_runtime.execution.compiling import Compiler
 from spmd_runtime.execution.inbox import Inbox
@@ -64,7 +64,7 @@ class PipelineRank:
 
     def _carried_values(self, stage: int) -> list[int]:
         forward, lifetimes = self.program.stages[stage].forward, self._lifetimes[stage]
-        made = {value for step in forward for value in writes(step)} | {port.value for port in self.program.inputs}
+        made = {value for step in forward for value in step.writes} | {port.value for port in self.program.inputs}
         return [
             value
             for dead in lifetimes.freed[len(forward) :]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from planner.program import SendRecv, Stage
-from planner.schedule import actions
+from planner.schedule import Schedule
 from spmd_runtime.execution.inbox import Inbox
 
 
@@ -28,7 +28,7 @@ def events(rank, ranks, chunks, micro_batches, training, early):
     resolver = SimpleNamespace(program=program, expect=lambda step: early and found.append((step.message, "recv")))
     inbox = Inbox(resolver, rank)
     inbox.begin()
-    for action in actions(rank, ranks, chunks, micro_batches, training):
+    for action in Schedule(ranks, chunks, micro_batches, training).actions(rank):
         inbox.before(action)
         if not early:
             steps = stages[action.stage].backward if action.backward else stages[action.stage].forward

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from operator import add, sub
+from operator import add
 from typing import NamedTuple
 
 from planner.plan import Plan
 from planner.pricing.estimate import PricedProgram
-from planner.pricing.memory import Usage, memory_over_time, pass_profiles
+from planner.pricing.memory import Usage, pass_profiles, usage_before
 from planner.pricing.timeline import Tick, pass_ticks
 from planner.program import Compute, Move
 from planner.reports.figures import MEMORY_PARTS
 from planner.reports.pages.charts import WIDTH, Axis, Mark, bytes_unit, polyline, strips
-from planner.schedule import Action, Span
+from planner.schedule import Action
 from planner.units import format_bytes, format_seconds
 
 LEFT = 96
@@ -22,6 +22,13 @@ MEMORY_HEIGHT = 210
 _MEMORY_POINTS = 1000
 _MAX_PASSES_DRAWN = 4
 """With more, the kernels would be too thin to see, so the streams show one micro-batch."""
+
+
+class Span(NamedTuple):
+    action: Action
+    kind: int
+    start_s: float
+    stop_s: float
 
 
 class Row(NamedTuple):
@@ -62,18 +69,20 @@ class Schedule:
         """The one with the most memory, which the streams and the memory chart show."""
         self.timeline = self.priced.timeline
         self.time = Axis(self.timeline.step_time_s, LEFT, WIDTH - 20)
-        self._ticks = cache(lambda key: pass_ticks(self.priced.prices, *key))
-
-    def _key(self, action: Action) -> tuple[int, bool, bool, bool]:
-        last = self.priced.program.micro_batches - 1
-        return action.stage, action.backward, action.micro_batch == 0, action.micro_batch == last
+        schedule = self.priced.prices.schedule
+        self._ticks = cache(lambda kind: pass_ticks(self.priced.prices, schedule.kinds[kind]))
+        columns = (schedule.kind_of, self.timeline.starts_s, self.timeline.stops_s)
+        self.spans = [
+            list(map(Span, schedule.actions(rank), *(rows[rank].tolist() for rows in columns)))
+            for rank in range(plan.program.pipeline_ranks)
+        ]
 
     def ranks(self) -> Lanes:
-        count, time = len(self.timeline.spans), self.time
+        count, time = len(self.spans), self.time
         height, rows = min(26.0, 340 / count), []
-        for rank, spans in enumerate(self.timeline.spans):
+        for rank, spans in enumerate(self.spans):
             boxes: dict[str, list[tuple[float, float]]] = {}
-            for action, start_s, stop_s in spans:
+            for action, _, start_s, stop_s in spans:
                 shade = " later" if action.stage // count % 2 else ""
                 boxes.setdefault(("backward" if action.backward else "forward") + shade, []).append(
                     (time(start_s), time(stop_s))
@@ -90,16 +99,14 @@ class Schedule:
 
     def streams(self) -> Lanes:
         boxes: dict[str, list[tuple[float, float]]] = {}
-        spans, time, caption = self.timeline.spans[self.rank], self.time, ""
+        spans, time, caption = self.spans[self.rank], self.time, ""
         if not (is_whole := len(spans) <= _MAX_PASSES_DRAWN):
             stage, micro_batch, _ = spans[len(spans) // 2].action
             passes = [span for span in spans if span.action[:2] == (stage, micro_batch)]
             ends = [0.0, *accumulate(span.stop_s - span.start_s for span in passes)]
-            spans = [Span(span.action, *ends[place : place + 2]) for place, span in enumerate(passes)]
+            spans = [Span(span.action, span.kind, *ends[place : place + 2]) for place, span in enumerate(passes)]
             time = Axis(ends[-1], time.start, time.stop)
-            caption = f", for micro-batch {micro_batch} alone" + (
-                f" in stage {stage}" if len(self.timeline.spans) > 1 else ""
-            )
+            caption = f", for micro-batch {micro_batch} alone" + (f" in stage {stage}" if len(self.spans) > 1 else "")
         for span in spans:
             for name, start_s, stop_s in self._work(span):
                 boxes.setdefault(name, []).append((time(span.start_s + start_s), time(span.start_s + stop_s)))
@@ -120,7 +127,7 @@ class Schedule:
 
     def _work(self, span: Span) -> Iterator[tuple[str, float, float]]:
         backward, link_free_s = span.action.backward, 0.0
-        for step, start_s, computed_s, stop_s, next_free_s in self._ticks(self._key(span.action)):
+        for step, start_s, computed_s, stop_s, next_free_s in self._ticks(span.kind):
             kernel = "forward" if not backward else "recompute_s" if isinstance(step, Compute) else "backward"
             if isinstance(step, Move) and step.overlap:
                 # What follows the launch is the slowdown of the kernels that share the device with the transfer.
@@ -151,19 +158,17 @@ class Schedule:
         return MemoryChart(areas, self.time.marks(format_seconds), sizes, limit, peak.op)
 
     def _usages(self) -> Iterator[tuple[float, Usage]]:
-        spans, profiles = self.timeline.spans[self.rank], pass_profiles(self.priced.prices, with_curves=True)
+        spans, profiles = self.spans[self.rank], pass_profiles(self.priced.prices, with_curves=True)
 
         @cache
-        def moments(key: tuple[int, bool, bool, bool]) -> list[tuple[Tick, Usage]]:
-            pairs = list(zip(self._ticks(key), profiles[key].curve, strict=True))
+        def moments(kind: int) -> list[tuple[Tick, Usage]]:
+            pairs = list(zip(self._ticks(kind), profiles[kind].curve, strict=True))
             stride = -(-len(pairs) * len(spans) // (4 * _MEMORY_POINTS)) or 1
             return [max(pairs[at : at + stride], key=lambda pair: sum(pair[1])) for at in range(0, len(pairs), stride)]
 
-        for span, (action, peak) in zip(spans, memory_over_time(self.priced.prices)[self.rank], strict=True):
-            profile = profiles[self._key(action)]
-            before = tuple(map(sub, peak.usage, profile.peak))
+        for span, before in zip(spans, usage_before(self.priced.prices, profiles, self.rank).tolist(), strict=True):
             if span is spans[0]:
-                yield 0.0, before
-            for tick, usage in moments(self._key(action)):
+                yield 0.0, tuple(before)
+            for tick, usage in moments(span.kind):
                 yield span.start_s + tick.start_s, tuple(map(add, before, usage))
-            yield span.stop_s, tuple(map(add, before, profile.change))
+            yield span.stop_s, tuple(map(add, before, profiles[span.kind].change))

@@ -1,12 +1,14 @@
 """Exact counts of kernels and collectives: a program wastes no step."""
 
 from collections import Counter
+from itertools import product
+from random import Random
 
 import pytest
 
 import shardwright
 from planner.program import Compute
-from planner.schedule import actions, play
+from planner.schedule import Schedule
 from tests.random_graphs import language_model
 from tests.support import cluster_of, collective_counts, graph_of
 
@@ -104,7 +106,33 @@ def test_megatron_has_two_all_reduces_a_layer_each_way():
     ("ranks", "virtual", "count"), [(1, 1, 3), (4, 1, 2), (4, 1, 9), (2, 2, 2), (4, 3, 8), (3, 4, 3)]
 )
 def test_schedules_run_everything_once_with_the_textbook_bubble(ranks, virtual, count):
-    orders = [actions(rank, ranks, virtual, count, True) for rank in range(ranks)]
+    schedule = Schedule(ranks, virtual, count, True)
+    orders = [schedule.actions(rank) for rank in range(ranks)]
     assert len({action for order in orders for action in order}) == sum(map(len, orders)) == 2 * ranks * virtual * count
-    spans = play(orders, ranks * virtual, lambda action: (1 + action.backward, 1 + action.backward, 0))
-    assert max(rank[-1].stop_s for rank in spans) == 3 * (count * virtual + ranks - 1)
+    _, stops = schedule.play(lambda kind: (1 + kind.backward, 1 + kind.backward, 0))
+    assert stops.max() == 3 * (count * virtual + ranks - 1)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_action_starts_as_soon_as_its_rank_is_free_and_its_message_has_come(training):
+    random = Random(0)
+    for ranks, virtual, count in product(range(1, 7), range(1, 5), range(1, 19)):
+        if virtual > 1 and count % ranks:
+            continue
+        schedule = Schedule(ranks, virtual, count, training)
+        timings = {kind: (random.randint(1, 9), random.randint(1, 20), random.randint(0, 2)) for kind in schedule.kinds}
+        starts, stops = schedule.play(timings.get)
+        found = {
+            action: (
+                starts[rank, turn],
+                stops[rank, turn - 1] if turn else 0,
+                schedule.kinds[schedule.kind_of[rank, turn]],
+            )
+            for rank in range(ranks)
+            for turn, action in enumerate(schedule.actions(rank))
+        }
+        for (stage, micro_batch, backward), (start, free, kind) in found.items():
+            assert kind == (stage, backward, micro_batch == 0, micro_batch == count - 1)
+            sender = found.get((stage + 1 if backward else stage - 1, micro_batch, backward))
+            arrival = sender[0] + timings[sender[2]][1] if sender else 0
+            assert start == max(free, arrival - timings[kind][2])
