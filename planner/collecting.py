@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Lowering and loading make many lasting objects, and looking through them for cycles is a third of the time."""
+    """Lowering and loading make many lasting objects, and looking through them for cycles would be a third of the time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(500_000, 5, 5)
+    gc.set_threshold(3_000_000, 5, 5)
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planner.program import Accumulate, Program, Stage
+from planner.program import Program, Stage
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,20 @@ def lifetimes(program: Program) -> list[Lifetimes]:
 
 def _of_stage(stage: Stage, kept: set[int], shared: set[int]) -> Lifetimes:
     steps = (*stage.forward, *stage.backward)
-    lasting = set(shared)
+    lasting, made_once, read_again = set(shared), set[int](), set[int]()
     last_use: dict[int, int] = {}
     for position, step in enumerate(steps):
-        written = step.writes
-        last_use.update(dict.fromkeys(step.reads + written, position))
-        if step.when == "first" or isinstance(step, Accumulate):
-            lasting.update(written)
+        read, written = step.reads, step.writes
+        for value in read + written:
+            last_use[value] = position
+        if step.when == "first":
+            made_once.update(written)
+        else:
+            read_again.update(read)
+        if step.step == "accumulate":
+            lasting.add(step.total)
     # What only leads from one `first` step to another, such as a weight's cast before its gather, need not last.
-    read_again = {value for step in steps if step.when != "first" for value in step.reads}
-    lasting -= {value for step in steps if step.when == "first" for value in step.writes} - read_again - kept
+    lasting = (lasting - made_once) | (made_once & read_again) | (made_once & kept)
     freed: list[tuple[int, ...]] = [()] * len(steps)
     for value, position in last_use.items():
         if value not in kept:

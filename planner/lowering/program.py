@@ -60,6 +60,8 @@ class _Lowering:
             segments = segment[nodes[stop - 1].name] - segment[nodes[start].name] + 1 if nodes else 1
             settings = (layouts, self.tables.links, segments, self.analysis.training.overlap)
             stages.append(Stage(place_errands(stage.forward, *settings), place_errands(stage.backward, *settings)))
+        while self.stages:
+            self.stages.pop().release()
         return Program(
             devices=decisions.mesh.size,
             pipeline_ranks=decisions.pipeline_ranks,

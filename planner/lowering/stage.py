@@ -56,7 +56,8 @@ class StageLowering:
         self.backward: list[Step | Errand] = []
         self.made: dict[str, Copy] = {}
         """Each tensor as its op gave it, or as it came from the previous stage."""
-        self._record: list[Callable[[], None]] = []
+        self._record: list[tuple[Copy, Callable[[int], None]]] = []
+        self._parents: list[Copy] = []
 
     def when(self, name: str) -> When:
         return "first" if self.decisions.micro_batches > 1 and self.analysis.runs_once(name) else "every"
@@ -71,7 +72,7 @@ class StageLowering:
     def on_gradient(self, copy: Copy, action: Callable[[int], None]) -> None:
         """Runs in the backward pass, once all of the copy's readers have given their gradients."""
         if copy.name in self.analysis.differentiated:
-            self._record.append(lambda: None if copy.gradient is None else action(copy.gradient))
+            self._record.append((copy, action))
 
     def delivered(self, name: str, wanted: Layout) -> Copy:
         """The tensor as its readers find it: in its pinned layout, or the one that they share."""
@@ -82,10 +83,11 @@ class StageLowering:
 
     def moved(self, copy: Copy, layout: Layout, is_pinned: bool = False) -> Copy:
         """The tensor in another layout. Readers that want the same one share the move, and that of the gradient."""
-        if layout == copy.layout and (copy.is_pinned or not is_pinned):
+        if (layout is copy.layout or layout == copy.layout) and (copy.is_pinned or not is_pinned):
             return copy
-        if (child := copy.children.get(layout)) is not None:
-            return child
+        return copy.children.get(layout) or self._child(copy, layout, is_pinned)
+
+    def _child(self, copy: Copy, layout: Layout, is_pinned: bool) -> Copy:
         fewest_bytes = copy.is_pinned and is_pinned
 
         def move_again() -> int:
@@ -105,6 +107,7 @@ class StageLowering:
             if copy.remake or copy.name in self.decisions.regathered:
                 child.needs, child.remake = (copy,), move_again
         copy.children[layout] = child
+        self._parents.append(copy)
         self.on_gradient(child, pass_back)
         return child
 
@@ -132,7 +135,7 @@ class StageLowering:
                 size = int(kept_bytes(rule, tile_of(rule, placement.inner), analysis.training))
                 tape = tables.value(f"{name}.tape", TensorType((size,), "uint8"), Layout.replicated(written.mesh, 1))
             output = tables.value(name, rule.result, tables.kernels[kernel].writes)
-            step = Compute(name, kernel, tuple(copy.value for copy in inputs), output, tape, self.when(name))
+            step = Compute(name, kernel, tuple([copy.value for copy in inputs]), output, tape, self.when(name))
             items.append(step)
             return step
 
@@ -218,5 +221,13 @@ class StageLowering:
         self.add_gradient(loss, self._move(self.backward, ones, everywhere, dual, "every", False))
 
     def differentiate(self) -> None:
-        for action in reversed(self._record):
-            action()
+        while self._record:
+            copy, action = self._record.pop()
+            if copy.gradient is not None:
+                action(copy.gradient)
+
+    def release(self) -> None:
+        """Breaks the cycles among the copies. Finding them would take the collector half as long as the lowering."""
+        self.made.clear()
+        while self._parents:
+            self._parents.pop().children.clear()

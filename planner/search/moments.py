@@ -25,6 +25,9 @@ class Pressure(NamedTuple):
 
     saved_bytes: Floats
     working_bytes: Floats
+    templates: Positions
+    """Numbered from zero."""
+    segments: Positions
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Pressure":
@@ -36,7 +39,10 @@ class Pressure(NamedTuple):
             name: sum(graph.nodes[name].rule.type_of(operand).bytes for operand in working_operands(analysis, name))
             for name in analysis.copies
         }
-        return cls(saved, np.array([working[template] for template in analysis.folding.template.values()], float))
+        numbers = {name: number for number, name in enumerate(working)}
+        templates = np.array([numbers[template] for template in analysis.folding.template.values()], np.int64)
+        segments = np.array(list(analysis.folding.segment.values()), np.int64)
+        return cls(saved, np.array(list(working.values()), float)[templates], templates, segments)
 
 
 def working_operands(analysis: Analysis, name: str) -> list[int]:
@@ -62,10 +68,10 @@ class Moments:
         self.rank_of: Positions = (
             np.searchsorted(starts, np.arange(len(pressure.saved_bytes)), side="right") - 1
         ) % ranks
-        self.segment_of: Positions = np.array(list(analysis.folding.segment.values()), np.int64)
+        self.segment_of = pressure.segments
         in_flight = [min(warm_up(rank, ranks, virtual, count) + 1, count * virtual) / virtual for rank in range(ranks)]
         found, ends = [], set()
-        for rank in self._crowded_ranks(analysis, ranks):
+        for rank in self._crowded_ranks(pressure.templates, ranks):
             own = np.flatnonzero(self.rank_of == rank)
             found.append(
                 Moment(rank, int(own[np.argmax(np.cumsum(pressure.saved_bytes[own]) + pressure.working_bytes[own])]))
@@ -79,13 +85,12 @@ class Moments:
         self.others_in_flight = np.array([0 if each in ends else in_flight[each.rank] - 1 for each in self.moments])
         self.accumulates = (np.array(in_flight)[self.ranks] < count) | analysis.training.stack.resident_gradients
 
-    def _crowded_ranks(self, analysis: Analysis, ranks: int) -> list[int]:
+    def _crowded_ranks(self, templates: Positions, ranks: int) -> list[int]:
         """All but those whose ops an earlier rank, with more micro-batches in flight, has too."""
         if ranks == 1:
             return [0] if len(self.rank_of) else []
-        templates = np.array([analysis.folding.position[template] for template in analysis.folding.template.values()])
-        kinds, which = np.unique(templates, return_inverse=True)
-        counts = np.bincount(self.rank_of * len(kinds) + which, minlength=ranks * len(kinds)).reshape(ranks, -1)
+        kinds = int(templates.max()) + 1
+        counts = np.bincount(self.rank_of * kinds + templates, minlength=ranks * kinds).reshape(ranks, -1)
         return [rank for rank in range(ranks) if not (counts[:rank] >= counts[rank]).all(1).any()]
 
     def _on_rank(self, positions: Positions) -> NDArray[np.bool_]:

@@ -39,6 +39,8 @@ class Workload:
     def __post_init__(self) -> None:
         self._partitions: dict[tuple[int, int], Partition] = {}
         self._weights: dict[tuple[int, int, int], float] = {}
+        self._least_costs: list[Floats] = []
+        """Of reaching each cut with one stage, two stages and so on."""
 
     def fused_share(self, name: str) -> float:
         graph = self.analysis.graph
@@ -140,23 +142,23 @@ class Workload:
             return ()
         return (0, *(blocks[-(-stage * len(blocks) // stages)] for stage in range(1, stages)))
 
-    def _balanced(self, stages: int) -> tuple[int, ...]:
-        """Minimises the sum of a high power of the stages' times: the slowest stage first, and then the rest."""
-        if stages == 1:
-            return (0,)
+    @cached_property
+    def _stage_costs(self) -> Floats:
+        """A high power of the time of a stage from one cut to another, or to the end."""
         edges = np.array([*self.cuts, len(self.seconds)])
         crossing = self.analysis.folding.crossing_bytes[edges]
         message_s = self.links.between_stages(1)[1] * self.links.device.overlap_cost * crossing
         seconds = (
             self.before_s[edges][None, :] - self.before_s[edges][:, None] + message_s[None, :] + message_s[:, None]
         )
-        cost = np.where(edges[None, :] > edges[:, None], (seconds * stages / self.before_s[-1]) ** 8, np.inf)
-        best, parents = cost[0], []
-        for _ in range(stages - 1):
-            totals = best[:, None] + cost
-            parents.append(totals.argmin(0))
-            best = totals.min(0)
-        chosen = [len(edges) - 1]
-        for parent in reversed(parents):
-            chosen.append(int(parent[chosen[-1]]))
-        return (0, *edges[chosen[:0:-1]].tolist())
+        return np.where(edges[None, :] > edges[:, None], (seconds / self.before_s[-1]) ** 8, np.inf)
+
+    def _balanced(self, stages: int) -> tuple[int, ...]:
+        """Minimises the sum of the stages' costs: the slowest stage first, and then the rest."""
+        least = self._least_costs
+        while len(least) < stages - 1:
+            least.append((least[-1][:, None] + self._stage_costs).min(0) if least else self._stage_costs[0])
+        chosen = [len(self.cuts)] if stages > 1 else []
+        for before in reversed(least[: stages - 1]):
+            chosen.append(int((before + self._stage_costs[:, chosen[-1]]).argmin()))
+        return (0, *(self.cuts[cut] for cut in chosen[:0:-1]))
