@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Lowering and loading make many lasting objects, and looking through them for cycles would be a third of the time."""
+    """Lowering and loading make many lasting objects, and looking through them for cycles takes half as long."""
     thresholds = gc.get_threshold()
     gc.set_threshold(3_000_000, 5, 5)
     try:

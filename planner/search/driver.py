@@ -24,9 +24,14 @@ GAP = 0.008
 """Under the 1% that a plan calls optimal, with room for rounding."""
 MAX_WORK = 200_000
 WORK_PER_OP = 45
+SECOND_LOOK = 0.06
+"""The share of the work that runners-up get."""
 MAX_CHECKS = 8
 TRUSTED_MISS = 0.03
-MAX_DOUBT = 0.15
+TRUSTED_WAITING = 0.15
+MAX_DOUBT = 0.2
+DOUBT_OF_WAITING = 0.6
+"""The solver's model is rough about overlap and bubbles: by up to this share of the time that they leave idle."""
 MAX_LAST_TRIES = 4
 
 
@@ -73,7 +78,10 @@ class Driver:
         self.max_work = effort.work + int(share * (MAX_WORK + WORK_PER_OP * len(context.analysis.copies)))
         self.start, self.doubt = effort.work, 0.0
         self.best: Outcome | None = None
-        self._objectives: list[float] = []
+        self._estimates: dict[float, float] = {}
+        """The objective and the step time of each checked plan that fits."""
+        self._corrections: dict[object, float] = {}
+        """Their ratio, for each kind of configuration that was checked."""
         self.checked: list[float] = []
         """The lower bounds of the configurations that were checked."""
         self.queue: list[_Entry] = []
@@ -96,25 +104,39 @@ class Driver:
         if not self._explore():
             self.effort.interrupted |= self.effort.is_late
             self._settle()
-        elif (miss := self._miss()) > TRUSTED_MISS:
-            # The solver's model is rough for this graph, so the runners-up may turn out faster once they are lowered.
-            self.doubt = min(miss, MAX_DOUBT)
-            self.max_work = min(self.max_work, self.effort.work + (self.max_work - self.start) // 4)
+        elif doubt := self._roughness():
+            # The runners-up may turn out faster once they are lowered.
+            self.doubt = min(doubt, MAX_DOUBT)
+            self.max_work = min(self.max_work, self.effort.work + int(SECOND_LOOK * (self.max_work - self.start)))
             self.effort.interrupted |= not self._explore() and self.effort.is_late
         bound = min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf)
-        return Result(self.best, min(self._objectives, default=math.inf), bound)
+        return Result(self.best, min(self._estimates, default=math.inf), bound)
 
-    def _miss(self) -> float:
-        """How far the best plan's estimate is from the solver's cost for it, as a share."""
-        return abs(self.best.step_time_s / (self.best.objective_s or math.inf) - 1) if self.best else 0.0
+    def _roughness(self) -> float:
+        """By what share the solver's cost may misjudge a rival of the best plan, if that is too much to ignore."""
+        if not (self.best and self.best.objective_s and self.best.step_time_s):
+            return 0.0
+        miss, time = abs(self.best.step_time_s / self.best.objective_s - 1), self.best.priced.timeline.breakdown
+        waiting = (time.communication_s + time.pipeline_bubble_s) / self.best.step_time_s
+        is_rough = miss > TRUSTED_MISS or waiting > TRUSTED_WAITING
+        return max(miss, DOUBT_OF_WAITING * waiting) if is_rough else 0.0
+
+    def _is_outdone(self, entry: _Entry) -> bool:
+        """Whether a runner-up loses even if the model misjudges it as it did another of its kind."""
+        correction = self._corrections.get(_kind_of(entry.attempt.configuration))
+        return bool(self.doubt and self.best and correction and entry.bound * correction > self.best.step_time_s)
 
     def _explore(self) -> bool:
         """False if work or time runs out with configurations still open."""
         steps = [self._check, self._solve_closely, self._solve, self._bound_family, self._play, self._relax]
         while self.queue and self.queue[0].key < self._target():
-            if self.effort.work > self.max_work or len(self._objectives) >= MAX_CHECKS or self.effort.is_late:
+            if self.effort.work > self.max_work or len(self._estimates) >= MAX_CHECKS or self.effort.is_late:
                 return False
             entry = heapq.heappop(self.queue)
+            if self._is_outdone(entry):
+                self._unchecked.pop(entry.order, None)
+                self.checked.append(entry.bound)
+                continue
             steps[entry.next](entry)
             self.progress(self._status(), (self.effort.work - self.start) / (self.max_work - self.start))
         return True
@@ -139,7 +161,7 @@ class Driver:
 
     def _target(self) -> float:
         """A configuration whose bound reaches this cannot gain more than the gap."""
-        return min(self._objectives, default=math.inf) * (1 + self.doubt) / (1 + self.gap)
+        return min(self._estimates, default=math.inf) * (1 + self.doubt) / (1 + self.gap)
 
     def _cutoff(self) -> float:
         """The same, counting on the answers that wait to be checked."""
@@ -231,16 +253,25 @@ class Driver:
     def _check(self, entry: _Entry) -> None:
         assert entry.solution is not None
         self._unchecked.pop(entry.order, None)
-        if any(math.isclose(entry.solution.cost, known, rel_tol=1e-4) for known in self._objectives):
-            # The same plan, found on another mesh.
-            self.checked.append(entry.bound)
-            return
+        kind = _kind_of(entry.attempt.configuration)
+        for objective_s, step_time_s in self._estimates.items():
+            if objective_s and math.isclose(entry.solution.cost, objective_s, rel_tol=1e-4):
+                # The same plan, found on another mesh.
+                self._corrections[kind] = step_time_s / objective_s
+                return self.checked.append(entry.bound)
         outcome, bound = entry.attempt.fitted(entry.solution)
         entry.attempt.forget()
         self.checked.append(bound if outcome else math.inf)
-        self._objectives += [outcome.objective_s] if outcome else []
+        if outcome:
+            self._estimates[outcome.objective_s] = outcome.step_time_s
+            self._corrections[kind] = outcome.step_time_s / (outcome.objective_s or math.inf)
         if outcome and (self.best is None or outcome.step_time_s < self.best.step_time_s):
             self.best = outcome
+
+
+def _kind_of(configuration: Configuration) -> object:
+    """The solver's model misses the estimate by about as much for all configurations of one kind."""
+    return configuration.axes, configuration.pipeline_ranks, configuration.virtual_stages > 1
 
 
 def _bound_of(solution: Solution) -> float:

@@ -100,6 +100,7 @@ class Holdings:
     gradient_bytes: Floats
     passing_bytes: Floats
     """Only while its block runs."""
+    stored_bytes: Floats
 
     def holding(self, option: int) -> Holding:
         used = self.choices.layout(int(self.variants.used[option]), self.mesh, self.tensor.rank)
@@ -152,7 +153,7 @@ def holdings_of(
 
     def exposed(seconds: Floats, window_s: float) -> Floats:
         share = links.device.overlap_cost if training.overlap else 1.0
-        return share * seconds + (1 - share) * np.maximum(seconds - window_s, 0)
+        return np.maximum(share * seconds, seconds - window_s)
 
     is_gathered, device = (gather_s > 0) | (stored != elements), links.device
     regather_s = np.where((zero == 3) & use.is_saved, gather_s, 0)
@@ -178,6 +179,5 @@ def holdings_of(
     )
     passing = np.where(zero == 3, copy_bytes, 0) + fresh_gradient / 2
     gradient_bytes = total * (master + 2 * training.stack.gradient_copies * training.stack.resident_gradients)
-    return Holdings(
-        tensor, mesh, used, variants, pinned, seconds * (1 + _SIMPLER_FIRST * zero), resident, gradient_bytes, passing
-    )
+    seconds *= 1 + _SIMPLER_FIRST * zero
+    return Holdings(tensor, mesh, used, variants, pinned, seconds, resident, gradient_bytes, passing, stored * master)

@@ -20,6 +20,7 @@ from cost_models import stream_s
 from planner.graph.analysis import Flow, Reader
 from planner.graph.schema import Buffer
 from planner.layouts.layout import COPY, Layout
+from planner.pricing.kernels import received_share
 from planner.request import Recipe
 from planner.rules import OUTPUT
 from planner.search.candidates import enumerate_options
@@ -85,6 +86,7 @@ class Formulation:
             None if relaxed else Moments(analysis, context.pressure, configuration, self.partition.starts, seen)
         )
         self.nodes = {name: self._op(name) for name in self.rules}
+        self._least_pass_s = sum(float(costs.min()) for costs in self.costs) / self.weight
         self.paths = [self._flow(number, flow) for number, flow in enumerate(analysis.flows)]
         if self.moments:
             self._working_memory(self.moments)
@@ -221,7 +223,14 @@ class Formulation:
             window_s * (1 - share),
         )
         holdings = holdings_of(use, used, axes, pin, self.reshards, analysis.training)
-        node = self.node(holdings.seconds * (len(flow.tensors) / self.configuration.pipeline_ranks))
+        seconds = holdings.seconds * (len(flow.tensors) / self.configuration.pipeline_ranks)
+        holders = len(set(self.moments.rank_of[positions].tolist())) if len(flow.tensors) == 1 else 1
+        if holders > 1 and use.is_trained:
+            latency_s, per_byte_s = context.links.between_stages(self.mesh.size)
+            seconds = (
+                seconds + 2 * latency_s + received_share("all_reduce", holders) * holdings.stored_bytes * per_byte_s
+            )
+        node = self.node(seconds)
         path.holdings = (node, holdings)
         if len(readers) == 1 and not (readers[0].layouts.is_pinned and readers[0].layouts.has_partial().any()):
             self._edge(node, readers[0].node, self._equality(used, readers[0].layouts)[holdings.variants.used])
@@ -243,7 +252,7 @@ class Formulation:
         earlier_s = before_s[positions] - before_s[starts[np.searchsorted(starts, positions, side="right") - 1]]
         windows_s = np.minimum(before_s[-1] * size_bytes / max(self.context.weight_bytes, 1), earlier_s)
         window_s = float(windows_s.mean() if len(flow.tensors) > 1 else windows_s.min(initial=before_s[-1]))
-        return window_s / (self.configuration.micro_batches * self.mesh.size)
+        return window_s * self._least_pass_s / (before_s[-1] or 1)
 
     def _equality(self, used: Choices, wanted: Choices) -> Floats:
         rows = {layout: row for row, layout in enumerate((*used.states.rows, *used.foreign))}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardwright
+from benchmarks.graphs import captured
 from planner.layouts.layout import Layout
 from planner.layouts.links import links_of
 from planner.layouts.mesh import Mesh
@@ -101,6 +102,15 @@ def test_folded_layers_still_alternate_columns_and_rows():
     plan = shardwright.plan(graph=mlp(8, 8192, 8192, layers=20), cluster=cluster_of(4))
     assert plan.parallelism.blocks >= 19
     assert collective_counts(plan, "forward")["all_reduce"] <= 20
+
+
+def test_a_recipe_whose_overlap_the_solver_misjudges_does_not_beat_the_search():
+    config = {"model_type": "gpt2", "n_embd": 1600, "n_head": 25, "n_layer": 48, "dtype": "bfloat16"}
+    request = {"graph": captured(config, 4, 1024), "cluster": "l40s:1x8"}
+    recipe = {"dp": 2, "tp": 2, "pp": 2, "zero": 2, "virtual_stages": 6, "micro_batch": 1, "sequence_parallel": False}
+    by_hand = shardwright.plan(request, recipe=recipe)
+    assert by_hand.search.objective_s > 1.05 * by_hand.estimate.step_time_s
+    assert shardwright.plan(request).estimate.step_time_s <= by_hand.estimate.step_time_s
 
 
 def test_the_simpler_recipe_wins_a_near_tie():
