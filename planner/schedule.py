@@ -1,6 +1,7 @@
 """The order in which a pipeline rank runs its stages' micro-batches: 1F1B, interleaved where it has several stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -90,11 +91,9 @@ class Schedule:
         places = 2 * ranks * turn + np.where(self._backward, 2 * ranks - 1 - rank, rank)
         order = np.argsort(places, axis=None)
         # Arrivals are numbered as they are played, after one at time zero for the ends of the pipeline.
-        number = np.zeros((self._sizes[0] + 1, self._sizes[1], 2), np.int64)
-        stage, micro_batch = self._stage.ravel()[order], self._micro_batch.ravel()[order]
-        backward = self._backward.ravel()[order].astype(np.int64)
-        number[stage, micro_batch, backward] = np.arange(1, len(order) + 1)
-        senders = number[stage + 2 * backward - 1, micro_batch, backward]
+        numbers = np.empty((ranks, turns), np.int64)
+        numbers.ravel()[order] = np.arange(1, len(order) + 1)
+        senders = self._of_senders(numbers).ravel()[order]
         timings = [timing(kind) for kind in self.kinds]
         arrivals, free_s, played = [0.0], [0.0] * ranks, []
         for own, sender, kind in zip(
@@ -110,9 +109,33 @@ class Schedule:
         starts.ravel()[order] = played
         return starts, starts + np.array(timings)[self.kind_of, 0]
 
+    def _of_senders(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each action, the value of the one whose message it needs, or zero."""
+        table, backward = np.zeros((self._sizes[0] + 1, self._sizes[1], 2), np.int64), self._backward.astype(np.int64)
+        table[self._stage, self._micro_batch, backward] = values
+        return np.asarray(table[self._stage + 2 * backward - 1, self._micro_batch, backward])
+
+    @cached_property
+    def _turns(self) -> NDArray[np.int64]:
+        return self.play(lambda _: (1, 1, 0))[0].astype(np.int64)
+
+    @cached_property
+    def _sent_turns(self) -> NDArray[np.int64]:
+        return self._of_senders(self._turns)
+
+    def waiting(self, rank: int, message_bytes: Sequence[int]) -> NDArray[np.object_]:
+        """During each action, the bytes for later ones that a rank holds if it receives in the turn of the sending.
+
+        `message_bytes` has what each kind of pass receives.
+        """
+        sizes, sent = np.array(message_bytes, object)[self.kind_of[rank]], self._sent_turns[rank]
+        order = np.argsort(sent)
+        come = np.array([0, *sizes[order].cumsum()], object)[np.searchsorted(sent[order], self._turns[rank], "right")]
+        return np.asarray(come - sizes.cumsum())
+
     def turns(self) -> dict[Action, int]:
         """When each action runs if all take equally long."""
-        starts = self.play(lambda _: (1, 1, 0))[0].astype(np.int64).tolist()
+        starts = self._turns.tolist()
         return {
             action: turn
             for rank, row in enumerate(starts)

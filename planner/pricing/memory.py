@@ -13,10 +13,12 @@ from planner.pricing.kernels import OPTIMIZER_STATES, overwrites_input
 from planner.pricing.steps import StepCost, StepPrices
 from planner.program import Accumulate, Move, Port, Stage, Step
 from planner.schedule import PassKind
+from planner.stack import Stack
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, TRANSIENT = range(5)
 Usage = tuple[int, ...]
 """Bytes by kind, in the order of `MemoryBreakdown`."""
+_OUR_STACK = Stack()
 
 
 class Profile(NamedTuple):
@@ -26,7 +28,8 @@ class Profile(NamedTuple):
     change: Usage
     op: str | None
     """The latest op before the peak."""
-    curve: Sequence[Usage] = ()
+    received_bytes: int
+    curve: Sequence[Usage]
     """During each step that runs, if that was asked for."""
 
 
@@ -92,7 +95,9 @@ class _Walk:
         while self.in_flight:
             for storage in self.in_flight.popitem()[1]:
                 self._release(storage)
-        return Profile(peak, tuple(self.usage), peak_op, curve)
+        received = (value for step in steps if step.step == "send_recv" for value in step.writes)
+        received_bytes = sum(self.prices.value_bytes[value] for value in received)
+        return Profile(peak, tuple(self.usage), peak_op, received_bytes, curve)
 
     def _hold(self, step: Move, buffer_bytes: int) -> None:
         for part in step.parts:
@@ -166,7 +171,11 @@ def usage_before(prices: StepPrices, profiles: Sequence[Profile], rank: int) -> 
     stages = prices.program.stages[rank :: prices.program.pipeline_ranks]
     totals = frozenset().union(*(_resident_totals(prices, stage) for stage in stages))
     changes = (profiles[kind].change for kind in prices.schedule.kind_of[rank, :-1].tolist())
-    return np.array([_resident(prices, prices.held[rank], totals), *changes], object).cumsum(0)
+    usage = np.array([_resident(prices, prices.held[rank], totals), *changes], object).cumsum(0)
+    # Our runtime posts a GPU's receives early. Other stacks have their own ways, and gloo holds a message back.
+    if prices.program.pipeline_ranks > 1 and not prices.device.is_host and prices.training.stack == _OUR_STACK:
+        usage[:, TRANSIENT] += prices.schedule.waiting(rank, [profile.received_bytes for profile in profiles])
+    return usage
 
 
 def _resident_totals(prices: StepPrices, stage: Stage) -> frozenset[int]:

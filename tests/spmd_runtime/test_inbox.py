@@ -1,6 +1,7 @@
 """Pipelines go on even if a rank waits for all of its sends and receives whenever it computes, as a GPU may."""
 
 from collections import Counter
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +67,21 @@ def test_no_schedule_deadlocks(ranks, chunks, training):
 def test_receiving_only_when_needed_would_deadlock_an_interleaved_schedule():
     assert finishes(2, 1, 4, True, early=False)
     assert not finishes(2, 2, 4, True, early=False)
+
+
+@pytest.mark.parametrize(("ranks", "chunks", "micro_batches", "most"), [(2, 1, 8, 1), (2, 4, 8, 3), (8, 4, 32, 4)])
+def test_the_estimate_counts_the_messages_that_are_received_early(ranks, chunks, micro_batches, most):
+    schedule, last = Schedule(ranks, chunks, micro_batches, True), ranks * chunks - 1
+    sizes = [int(kind.stage != (last if kind.backward else 0)) for kind in schedule.kinds]
+    estimates = [schedule.waiting(rank, sizes).tolist() for rank in range(ranks)]
+    assert max(map(max, estimates)) == most
+    for rank, estimate in enumerate(estimates):
+        posted = events(rank, ranks, chunks, micro_batches, True, early=True)
+        received = list(accumulate(bool(event) and event[1] == "recv" for event in posted))
+        held_while_computing = iter(count for count, event in zip(received, posted, strict=True) if event is None)
+        used = 0
+        for action, kind, estimated in zip(schedule.actions(rank), schedule.kind_of[rank], estimate, strict=True):
+            used, held = used + sizes[kind], next(held_while_computing)
+            if 0 <= action.stage - action.backward < last:
+                assert next(held_while_computing) - used == estimated
+            assert held - used <= estimated

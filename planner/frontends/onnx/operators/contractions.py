@@ -1,6 +1,7 @@
 """Matrix products, attention and its rotary embedding."""
 
 from planner.frontends.builder import Value
+from planner.frontends.einsum import contracted
 from planner.frontends.onnx.operators.registry import Node, supported, translates
 
 
@@ -18,6 +19,14 @@ def gemm(
     if c and beta:
         product = node.op("add", product, c if beta == 1 else node.op("mul", c, scalar=beta))
     return node.builder.cast(product, a.dtype)
+
+
+@translates("Einsum")
+def einsum(node: Node, *operands: Value, equation: str) -> Value:
+    result = contracted(node.builder, equation, operands)
+    supported(result is not None, "a diagonal")
+    assert result
+    return result
 
 
 def _by_heads(node: Node, x: Value, heads: int) -> Value:
