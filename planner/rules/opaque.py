@@ -21,8 +21,15 @@ ELEMENTWISE = frozenset(
     fmod frac gcd hardshrink heaviside hypot i0 lcm lgamma log10 log2 logaddexp logaddexp2 logit nextafter polygamma
     round signbit sinc sinh softshrink special_entr special_erfcx special_log_ndtr special_ndtri special_xlog1py tan
     trunc xlogy binary_cross_entropy special_i0e special_i1 special_i1e
-    igamma igammac special_zeta""".split()  # noqa: SIM905
-)
+    igamma igammac special_zeta angle ldexp frexp special_airy_ai special_spherical_bessel_j0""".split()  # noqa: SIM905
+) | {
+    *(f"special_bessel_{kind}{order}" for kind in "jy" for order in "01"),
+    *(
+        f"special_{kind}{order}"
+        for kind in ("modified_bessel_i", "modified_bessel_k", "scaled_modified_bessel_k")
+        for order in "01"
+    ),
+}
 ALONG_DIM = frozenset(
     """sort cummax cummin cumprod logcumsumexp prod median nanmedian kthvalue mode scatter scatter_add
     scatter_reduce""".split()  # noqa: SIM905
@@ -44,6 +51,8 @@ OVER_LAST_DIMS = {
     "grid_sampler_3d": 4,
     **dict.fromkeys(("linalg_inv", "linalg_cholesky", "linalg_det", "linalg_slogdet", "linalg_matrix_exp"), 2),
     **dict.fromkeys(("linalg_solve_triangular", "linalg_eigh", "linalg_svd", "linalg_qr", "cdist"), 2),
+    **dict.fromkeys(("cholesky", "cholesky_inverse", "cholesky_solve", "linalg_cholesky_ex", "linalg_inv_ex"), 2),
+    **dict.fromkeys(("linalg_eigvalsh", "linalg_svdvals", "linalg_lu", "triangular_solve"), 2),
 }
 """Ops that are independent along all but this many last dims."""
 FOURIER = frozenset(
@@ -52,7 +61,8 @@ FOURIER = frozenset(
 _OTHERS = frozenset(
     """index_add index_copy index_fill index_put index_reduce masked_scatter histc searchsorted bucketize isin diagonal
     diag_embed take trace renorm linalg_cross linalg_solve linalg_pinv nansum quantile ctc_loss embedding_bag
-    multi_margin_loss multilabel_margin_loss pdist""".split()  # noqa: SIM905
+    multi_margin_loss multilabel_margin_loss pdist put linalg_solve_ex linalg_matrix_rank
+    linalg_householder_product""".split()  # noqa: SIM905
 )
 PURE_ATEN_OPS = ELEMENTWISE | ALONG_DIM | OVER_LAST_DIMS.keys() | FOURIER | _OTHERS
 """All that the op `aten` may name: no state, randomness, files or unchecked memory access."""

@@ -59,7 +59,8 @@ def by_name(
             f"{name} gives {found[1]} {list(found[0])}, but its rule {rule['notation']!r} expects "
             f"{site.dtype(OUTPUT)} {list(site.shape(OUTPUT))}. Correct the rule."
         )
-    return Passes(forward)
+    # A real kernel may give a scalar where the meta kernel gives a vector of one.
+    return Passes(lambda *inputs: forward(*inputs).reshape(found[0]))
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -102,12 +102,14 @@ def arg_extremum(site: Site, *, axis: int, keepdims: bool) -> Passes:
 
     def forward(x: Tensor) -> Talk[Tensor]:
         mine = extreme(x, (axis,), kind)
+        is_number = ~mine.isnan()
         if mine.is_floating_point():
-            # As in PyTorch, a NaN wins. Backends do not agree on how it compares.
-            mine = mine.masked_fill(mine.isnan(), math.inf if kind == "max" else -math.inf)
+            # As in PyTorch, a NaN wins, also over an infinity. Backends do not agree on how it compares.
+            mine = mine.where(is_number, math.inf if kind == "max" else -math.inf)
         best = yield AllReduce(mine.clone(), kind)
         index = positions[local(x, True)] if x.numel() else torch.full_like(mine, size, dtype=torch.int64)
-        return (yield AllReduce(index.masked_fill_(mine != best, size), "min")).reshape(site.shape(OUTPUT))
+        claim = index.add_(is_number, alpha=size).masked_fill_(mine != best, 2 * size)
+        return (yield AllReduce(claim, "min")).remainder_(size).reshape(site.shape(OUTPUT))
 
     return Passes(forward)
 

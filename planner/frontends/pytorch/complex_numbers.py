@@ -47,6 +47,12 @@ def _product(left: Any, right: Any) -> Pair:
     return Pair(a * c - b * d, a * d + b * c)
 
 
+def _polar(size: torch.Tensor, angle: torch.Tensor) -> Pair:
+    # PyTorch gives a zero size no gradient.
+    size = torch.where(size == 0, size.detach(), size) if size.requires_grad else size
+    return Pair(size * angle.cos(), size * angle.sin())
+
+
 def _converted(x: Pair, *args: Any, **kwargs: Any) -> Pair:
     if any(isinstance(item, torch.dtype) and item != x.dtype for item in (*args, *kwargs.values())):
         raise CaptureError("it converts a complex tensor to another dtype. Convert its view_as_real.")
@@ -57,7 +63,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "view_as_complex": lambda x: Pair(x[..., 0], x[..., 1]),
     "view_as_real": lambda x: torch.stack(x.parts, -1),
     "complex": lambda real, imaginary: Pair(*torch.broadcast_tensors(real, imaginary)),
-    "polar": lambda size, angle: Pair(size * angle.cos(), size * angle.sin()),
+    "polar": _polar,
     "real": lambda x: x.parts[0],
     "imag": lambda x: x.parts[1],
     **dict.fromkeys(("conj", "_conj"), lambda x: Pair(x.parts[0], -x.parts[1])),

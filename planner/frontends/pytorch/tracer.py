@@ -19,6 +19,7 @@ from planner.frontends.constants import array_of, from_array
 from planner.frontends.pytorch import complex_numbers, opaque
 from planner.frontends.pytorch.aten import TRANSLATORS, Call
 from planner.frontends.pytorch.complex_numbers import Pair
+from planner.frontends.pytorch.formulas import FORMULAS
 from planner.frontends.pytorch.outcomes import Outcome, Outcomes, mapped
 from planner.frontends.pytorch.traced import Contents, Traced, keeping_gradient, type_of
 from planner.rules.opaque import FOURIER
@@ -28,6 +29,10 @@ MAX_CALLS = 400_000
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "generator")
 _CHECKS = ("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range_for_size", "_print")
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique_consecutive", "_unique2", "unique_dim", "bincount", "argwhere")
+_ALONG_DIM = (
+    *("argmax", "argmin", "cumsum", "gather", "index_select", "topk", "unfold"),
+    *("softmax", "log_softmax", "_softmax", "_log_softmax"),
+)
 _decompositions = cache(core_aten_decompositions)
 
 
@@ -205,6 +210,8 @@ class Tracer(TorchDispatchMode):
             with torch.overrides.enable_reentrant_dispatch():
                 if torch.is_autocast_enabled("cpu"):
                     return self._decomposed(func, args, kwargs)
+        if name in _ALONG_DIM and args[0].ndim == 0:
+            return self._on_scalar(func, args, kwargs)
         if not translator and not opaque.can_run(func):
             return self._decomposed(func, args, kwargs)
         outcomes = self._outcomes.of(func, args, kwargs)
@@ -234,9 +241,19 @@ class Tracer(TorchDispatchMode):
             return args[0]
         return (wrapped if len(func._schema.returns) == 1 else tuple(wrapped)) if several else wrapped[0]
 
+    def _on_scalar(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """PyTorch lets ops that take a dim treat a scalar as a vector of one."""
+        outcomes = self._outcomes.of(func, args, kwargs)
+        with self:
+            results = func(*(torch.atleast_1d(x) if isinstance(x, Traced) else x for x in args), **kwargs)
+            if isinstance(outcomes, Outcome):
+                return results.reshape(outcomes.type.shape)
+            return tuple(result.reshape(each.type.shape) for result, each in zip(results, outcomes, strict=True))
+
     def _decomposed(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         with self:
-            result = func.decompose(*args, **kwargs)
+            formula = FORMULAS.get(func._opname) if func.namespace in ("aten", "torch_nn") else None
+            result = (formula or func.decompose)(*args, **kwargs)
             if result is NotImplemented and func in _decompositions():
                 result = _decompositions()[func](*args, **kwargs)
         if result is NotImplemented and func.namespace == "aten" and opaque.is_pure(func) and _are_known(args):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from planner.errors import CaptureError
 from tests.planner.frontends.comparing import check, floats, kinds
 
 X, IMAGES = (3, 4, 6), (2, 4, 7, 6)
@@ -232,6 +233,35 @@ CALLS = [
 @pytest.mark.parametrize(("function", "shapes"), CALLS)
 def test_call_matches_eager(function, shapes):
     check(function, *floats(*shapes), tolerance=1e-7)
+
+
+KINKS = torch.tensor([[0.0, 0, 0, 0], [2, 2, 2, 2], [0, 6, -1, 6]], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.std(1),
+        lambda x: torch.std_mean(x, 1),
+        lambda x: [torch.linalg.vector_norm(x, order, 1) for order in (-2, 0.5, 1.5, 2)],
+        lambda x: F.relu6(x),
+        lambda x: x.clamp(x[1], x[1].flip(0)),
+        lambda x: F.embedding_bag(torch.tensor([[2, 0], [0, 2]]), x, mode="max"),
+        lambda x: torch.view_as_real(torch.polar(x.abs() + x, x + 1)),
+        lambda x: torch._safe_softmax(x + torch.tensor([[-math.inf], [0], [0]]), 1),
+        lambda x: [x[2, 1].softmax(0), x[2, 1].cumsum(-1), x[2, 1].max(0).values, x[2, 1].topk(1).values],
+        lambda x: [x.as_strided((2, 3), (2, 1), 5), torch.diagonal_scatter(x, x[2, :3], 1), torch.dist(x, x.flip(0))],
+        lambda x: x * torch.linspace(4.3, 0, 4, dtype=torch.int64) * (x > 0).isfinite(),
+    ],
+    ids=lambda function: f"line{function.__code__.co_firstlineno}",
+)
+def test_gradients_at_zeros_and_ties_are_pytorchs(function):
+    check(function, KINKS.clone().requires_grad_())
+
+
+def test_an_offset_into_the_storage_of_a_slice_is_refused():
+    with pytest.raises(CaptureError, match="as_strided"):
+        check(lambda x: x[1:].as_strided((2,), (1,), 1), *floats(X))
 
 
 def test_a_write_reaches_every_view_of_its_tensor():

@@ -86,7 +86,7 @@ def test_halves_of_a_fused_projection():
 
 
 def test_an_index_is_global():
-    for values, index in (([9.0, 1.0, 3.0, 4.0], 0), ([1.0, 3.0, 9.0, 9.0], 2)):
+    for values, index in (([9.0, 1.0, 3.0, 4.0], 0), ([1.0, 3.0, 9.0, 9.0], 2), ([math.inf, 1.0, 2.0, math.nan], 3)):
         assert simulated({"x": values}, {}, [("y", "argmax", ["x"])], {"y": [[2]]}, mode="infer")["y"] == index
 
 

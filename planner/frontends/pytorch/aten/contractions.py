@@ -22,6 +22,7 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Va
 
 @translates("addmm baddbmm addmv")
 def add_product(call: Call, bias: Value, left: Value, right: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    beta, alpha = (beta, alpha) if call.results[0].is_float else (int(beta), int(alpha))
     product = call.op("mul", call.op("matmul", left, right), scalar=alpha)
     return call.op("add", product, call.op("mul", bias, scalar=beta)) if beta else product
 

@@ -44,7 +44,11 @@ def embedding_bag(
     rows = embedding(call, table, builder.reshape(indices, (bags, -1)), by_count=by_count)
     rows = call.op("mul", rows, builder.reshape(weights, (bags, -1, 1))) if weights else rows
     unused = (builder.full(result.shape, 0, result.dtype) for result in call.results[1:])
-    return [call.op(("sum", "mean", "max")[mode], rows, axis=1), *unused]
+    if mode < 2:
+        return [call.op(("sum", "mean")[mode], rows, axis=1), *unused]
+    # The gradient goes to the first among ties.
+    first = call.op("gather", rows, call.op("argmax", rows, axis=1, keepdims=True), axis=1)
+    return [builder.reshape(first, call.shape), *unused]
 
 
 @translates("index_select")
@@ -72,12 +76,24 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     )
 
 
+def _may_start_late(x: Value) -> bool:
+    """Whether it may be a view that starts after the start of its storage, from which an offset counts."""
+    while x.op in ("reshape", "transpose", "expand", "detach"):
+        x = x.input
+    return x.op in ("slice", "embedding", "gather", "aten")
+
+
 @translates("as_strided")
 def as_strided(
     call: Call, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Value | None:
     """Overlapping windows, in which each new dim steps through one old dim."""
     builder = call.builder
+    if offset is not None:
+        if call.strides != tuple(math.prod(x.shape[dim + 1 :]) for dim in range(x.rank)) or _may_start_late(x):
+            return None
+        if offset:
+            x, call = builder.slice(builder.reshape(x, (x.size,)), 0, offset, None), replace(call, strides=(1,))
     indices = dict.fromkeys(range(x.rank), builder.full((), 0, "int64"))
     last = [0] * x.rank
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
@@ -90,8 +106,6 @@ def as_strided(
         step = stride // call.strides[dim]
         last[dim] += (size - 1) * step
         indices[dim] = call.op("add", indices[dim], call.op("mul", builder.arange(size, axis, len(shape)), scalar=step))
-    if offset is not None:
-        return None
     for dim in (dim for dim, size in enumerate(x.shape) if last[dim] >= size):
         # A window runs on into the next row, so the rows become one dim.
         if not dim or call.strides[dim - 1] != call.strides[dim] * x.shape[dim]:

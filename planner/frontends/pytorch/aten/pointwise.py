@@ -86,8 +86,14 @@ def masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
 def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     if not isinstance(min, Value) and not isinstance(max, Value):
         return call.op("clamp", x, **{key: bound for key, bound in (("min", min), ("max", max)) if bound is not None})
-    x = x if min is None else call.op("where", call.builder.binary("lt", x, min), call.tensor(min), x)
-    return x if max is None else call.op("where", call.builder.binary("gt", x, max), call.tensor(max), x)
+    builder, bounded = call.builder, x
+    if min is not None:
+        low = call.tensor(min)
+        if low.varying and max is not None:
+            # Between equal bounds PyTorch gives neither a gradient from below.
+            low = call.op("where", builder.binary("lt", low, max), low, builder.detach(low))
+        bounded = call.op("where", builder.binary("lt", x, min), low, x)
+    return bounded if max is None else call.op("where", builder.binary("gt", bounded, max), call.tensor(max), bounded)
 
 
 @translates("clamp_max")
@@ -104,7 +110,7 @@ def hardtanh(call: Call, x: Value, low: Number = -1, high: Number = 1) -> Value:
 
 @translates("relu6")
 def relu6(call: Call, x: Value) -> Value:
-    return call.op("clamp", call.op("relu", x), max=6)
+    return hardtanh(call, x, 0, 6)
 
 
 @translates("gelu")
@@ -144,7 +150,9 @@ def glu(call: Call, x: Value, dim: int = -1) -> Value:
 
 @translates("isfinite")
 def isfinite(call: Call, x: Value) -> Value:
-    return call.op("lt", call.op("abs", x), scalar=math.inf)
+    return (
+        call.op("lt", call.op("abs", x), scalar=math.inf) if x.type.is_float else call.builder.full(x.shape, 1, "bool")
+    )
 
 
 @translates("nan_to_num")

@@ -39,6 +39,7 @@ def extremum(call: Call, x: Value, dim: int | Value | None = None, keepdim: bool
         return pointwise.binary(call, x, dim)
     if dim is None:
         return _reduce(call, call.name, x, None, False)
+    x = x if x.rank else call.builder.reshape(x, (1,))
     # The gradient goes to the one element that was picked, even among ties.
     picked = call.op(f"arg{call.name}", x, axis=dim, keepdims=True)
     return [call.builder.reshape(value, call.shape) for value in (call.op("gather", x, picked, axis=dim), picked)]
@@ -50,6 +51,15 @@ def arg_extremum(call: Call, x: Value, dim: int | None = None, keepdim: bool = F
     return call.builder.reshape(call.op(call.name, flat, axis=dim or 0, keepdims=keepdim), call.shape)
 
 
+def _power(call: Call, x: Value, exponent: float) -> Value:
+    """Of what is never negative. As in PyTorch's norms, a zero gets no gradient, where its own would be infinite."""
+    if not x.varying or exponent >= 1:
+        return call.op("pow", x, scalar=exponent)
+    zero = call.op("eq", x, scalar=0)
+    powered = call.op("pow", call.op("where", zero, call.builder.full((), 1, x.dtype), x), scalar=exponent)
+    return call.op("where", zero, call.builder.full((), 0 if exponent > 0 else math.inf, x.dtype), powered)
+
+
 @translates("var std var_mean std_mean")
 def variance(call: Call, x: Value, *args: Any, correction: float | None = None, keepdim: bool = False) -> list[Value]:
     if call.overload == "default":
@@ -58,7 +68,7 @@ def variance(call: Call, x: Value, *args: Any, correction: float | None = None, 
     dims, unbiased, keepdim = given
     found = _reduce(call, "var", x, dims, keepdim, correction=int(unbiased) if correction is None else correction)
     results = [
-        call.op("sqrt", found) if call.name.startswith("std") else found,
+        _power(call, found, 0.5) if call.name.startswith("std") else found,
         _reduce(call, "mean", x, dims, keepdim),
     ]
     return results[: len(call.results)]
@@ -74,11 +84,8 @@ def norm(
     if order in (0, 1):
         return _reduce(call, "sum", call.op("abs", x) if order else call.op("ne", x, scalar=0), dims, keepdim)
     x = call.builder.cast(x, "float64" if x.dtype == "float64" else "float32")
-    total = _reduce(call, "sum", call.op("pow", x if order == 2 else call.op("abs", x), scalar=order), dims, keepdim)
-    # A zero vector has gradient zero, where the root's own would be infinite.
-    zero = call.op("eq", total, scalar=0)
-    root = call.op("pow", call.op("add", total, zero), scalar=1 / order)
-    return call.op("mul", root, call.op("logical_not", zero))
+    total = _reduce(call, "sum", _power(call, x if order == 2 else call.op("abs", x), order), dims, keepdim)
+    return _power(call, total, 1 / order)
 
 
 @translates("logsumexp")

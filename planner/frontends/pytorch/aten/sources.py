@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import torch
+
+from planner.errors import CaptureError
 from planner.frontends.builder import Number, Value
+from planner.frontends.constants import from_array
 from planner.frontends.pytorch.aten.registry import Call, translates
 
 Operand = Value | Number
@@ -27,7 +31,17 @@ def arange(call: Call, *bounds: Number, dtype: Any = None) -> Value:
 
 
 @translates("linspace")
-def linspace(call: Call, start: Number, end: Number, steps: int, *, dtype: Any = None) -> Value:
+def linspace(call: Call, start: Operand, end: Operand, steps: int, *, dtype: Any = None) -> Value:
+    if not call.results[0].is_float:
+        # Which side of a whole number a point falls on depends on how PyTorch rounds.
+        if isinstance(start, Value) or isinstance(end, Value):
+            raise CaptureError("linspace of whole numbers needs numbers as its ends. Make floats and convert them.")
+        return from_array(call.builder, torch.linspace(start, end, steps, dtype=dtype).numpy(), call.dtype)
+    if isinstance(start, Value) or isinstance(end, Value):
+        builder = call.builder
+        first, last = (builder.cast(builder.detach(x), "float64") if isinstance(x, Value) else x for x in (start, end))
+        step = call.op("div", builder.binary("sub", last, first), scalar=max(steps - 1, 1))
+        return _scaled(call, call.op("arange", length=steps, dtype="float64"), step, first)
     return call.op("arange", length=steps, start=start, step=(end - start) / max(steps - 1, 1), dtype="float64")
 
 
