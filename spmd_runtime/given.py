@@ -44,6 +44,8 @@ def checked_tensors(graph: Graph, tensors: Mapping[str, Any], device: torch.devi
 
 def checked_tensor(source: Source, given: Any, name: str) -> Tensor:
     """Floats are rounded to the graph's float type. Any other conversion must keep every value."""
+    if isinstance(given, np.ndarray) and given.dtype.name == "bfloat16":
+        given = given.astype(np.float32)
     try:
         tensor = given.detach() if isinstance(given, Tensor) else torch.from_numpy(np.array(given, order="C"))
     except (TypeError, ValueError):

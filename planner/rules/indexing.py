@@ -54,8 +54,10 @@ def gather(x: TensorType, indices: TensorType, *, axis: int = -1) -> Rule:
 
 
 @rule("top_indices")
-def top_indices(x: TensorType, *, k: Annotated[int, Field(ge=1)], axis: int = -1, largest: bool = True) -> Rule:
-    """The indices of `torch.topk`. Its values are a `gather` by them."""
+def top_indices(
+    x: TensorType, *, k: Annotated[int, Field(ge=1)], axis: int = -1, largest: bool = True, stable: bool = False
+) -> Rule:
+    """The indices of `torch.topk`. Its values are a `gather` by them. With `stable`, the first of equals wins."""
     (axis,), dims = checked_axes(axis, x.rank), numbered(x.rank)
     require(k <= x.shape[axis], f"k is {k}, but there are {x.shape[axis]} elements.")
     output = (*dims[:axis], "k", *dims[axis + 1 :])

@@ -72,5 +72,7 @@ def gather(site: Site, *, axis: int) -> Passes:
 
 
 @kernel("top_indices")
-def top_indices(site: Site, *, k: int, axis: int, largest: bool) -> Passes:
+def top_indices(site: Site, *, k: int, axis: int, largest: bool, stable: bool) -> Passes:
+    if stable:
+        return Passes(lambda x: x.argsort(dim=axis, descending=largest, stable=True).narrow(axis, 0, k).clone())
     return Passes(lambda x: x.topk(k, axis, largest).indices)

@@ -24,11 +24,15 @@ def extreme(x: Tensor, axes: Axes, kind: Extremum) -> Tensor:
     """A new tensor that keeps the dims, of at least 32 bits. An empty tile gives a value that never wins."""
     dtype = torch.promote_types(x.dtype, torch.float32 if x.is_floating_point() else torch.int32)
     if not x.numel():
-        low, high = (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        low, high = (-math.inf, math.inf) if x.is_floating_point() else _integer_range(x.dtype)
         return x.new_full(_kept_shape(x.shape, axes), low if kind == "max" else high, dtype=dtype)
     if not axes:
         return x.to(dtype, copy=True)
     return (x.amax if kind == "max" else x.amin)(axes, keepdim=True).to(dtype)
+
+
+def _integer_range(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _kept_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Ops that pick elements by index. In ONNX, a negative index counts from the end."""
 
+from typing import Any
+
 import numpy as np
 
 from planner.frontends.builder import Value
@@ -50,9 +52,35 @@ def gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     return builder.expand(picked, (*shape, *x.shape[len(by_dim) :]))
 
 
+def _whole(node: Node, name: str, args: list[Any], x: Value, *others: Value) -> Value:
+    """An ATen op that changes some of the elements of `x`, and that no device cuts."""
+    terms = [" ".join("_" * each.rank) for each in (x, *others, x)]
+    notation = f"{', '.join(terms[:-1])} -> {terms[-1]}"
+    return node.op("aten", x, *others, name=f"aten::{name}", args=args, notation=notation, sizes=x.shape, dtype=x.dtype)
+
+
+@translates("ScatterND")
+def scatter_nd(node: Node, x: Value, indices: Value, new: Value, *, reduction: str = "none") -> Value:
+    supported(reduction in ("none", "add"), f"the reduction {reduction}")
+    by_dim = [squeeze(node, node.builder.slice(indices, -1, dim, dim + 1), [-1]) for dim in range(indices.shape[-1])]
+    args = [{"tensor": 0}, [{"tensor": 2 + dim} for dim in range(len(by_dim))], {"tensor": 1}, reduction == "add"]
+    return _whole(node, "index_put.default", args, x, new, *by_dim)
+
+
+@translates("ScatterElements")
+def scatter_elements(node: Node, x: Value, indices: Value, new: Value, *, axis: int, reduction: str = "none") -> Value:
+    operands = (x, node.builder.cast(_from_start(node, indices, x.shape[axis]), "int64"), new)
+    args = [{"tensor": 0}, axis, {"tensor": 1}, {"tensor": 2}]
+    if reduction == "none":
+        return _whole(node, "scatter.src", args, *operands)
+    kind = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(reduction)
+    supported(kind, f"the reduction {reduction}")
+    return _whole(node, "scatter_reduce.two", [*args, kind], *operands)
+
+
 @translates("TopK")
 def top_k(node: Node, x: Value, k: Static, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
-    indices = node.op("top_indices", x, k=node.number(k), axis=axis, largest=bool(largest))
+    indices = node.op("top_indices", x, k=node.number(k), axis=axis, largest=bool(largest), stable=True)
     return node.op("gather", x, indices, axis=axis), indices
 
 

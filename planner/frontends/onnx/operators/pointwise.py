@@ -30,6 +30,12 @@ def namesake(node: Node, *inputs: Value) -> Value:
     return node.op(_RENAMED.get(node.kind, node.kind.lower()), *inputs)
 
 
+@translates("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan")
+def trigonometric(node: Node, x: Value) -> Value:
+    name = f"aten::{node.kind.lower()}.default"
+    return node.op("aten", x, name=name, args=[{"tensor": 0}], notation="... -> ...", dtype=x.dtype)
+
+
 @translates("Identity")
 def identity(node: Node, x: Value) -> Value:
     return x

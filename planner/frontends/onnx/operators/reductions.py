@@ -16,6 +16,10 @@ def reduce(node: Node, x: Value, axes: Static | None = None, *, keepdims: int, n
     if kind == "Prod":
         # Exporters use it to count the elements of a shape.
         return node.constant(node.array(x).prod(dims, keepdims=bool(keepdims)), x.dtype)
+    dtype = x.dtype
+    if dtype == "float16" and kind in ("LogSumExp", "L2"):
+        # Their sums overflow long before their results do.
+        x = node.builder.cast(x, "float32")
     if kind == "LogSumExp":
         largest = node.op("max", x, axis=dims, keepdims=True) if dims else x
         largest = node.op("where", node.op("isinf", largest), node.builder.full((), 0, x.dtype), largest)
@@ -26,7 +30,7 @@ def reduce(node: Node, x: Value, axes: Static | None = None, *, keepdims: int, n
         result = node.op("sqrt", result) if kind == "L2" else result
     else:
         result = reduced(kind.lower(), x)
-    return node.builder.cast(result, x.dtype)
+    return node.builder.cast(result, dtype)
 
 
 @translates("GlobalAveragePool GlobalMaxPool")
