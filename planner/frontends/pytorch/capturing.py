@@ -1,5 +1,6 @@
 """Runs a module once on tensors without elements, and turns what it did into a graph."""
 
+import operator
 import random
 import sysconfig
 import threading
@@ -92,17 +93,27 @@ def _capture_once(model: torch.nn.Module, invocation: Invocation, outputs: Seque
 
 @contextmanager
 def _restoring(model: torch.nn.Module) -> Iterator[None]:
-    """Whatever capture or `forward` sets on the modules is undone."""
-    saved = [(vars(holder), dict(vars(holder))) for holder in (*model.modules(), *_configs(model))]
+    """Whatever capture or `forward` sets on the modules is undone. Other containers may be frozen, so they are left."""
+    tables = [vars(holder) for holder in (*model.modules(), *_configs(model))]
     containers = [
-        (item, item.copy()) for _, old in saved for item in old.values() if isinstance(item, dict | list | set)
+        *tables,
+        *(item for table in tables for item in table.values() if isinstance(item, dict | list | set)),
     ]
+    saved = [(container, _members(container)) for container in containers]
     try:
         yield
     finally:
-        for current, old in (*saved, *containers):
-            current.clear()
-            (current.extend if isinstance(current, list) else current.update)(old)
+        for container, old in saved:
+            if len(new := _members(container)) != len(old) or any(map(operator.is_not, new, old)):
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(dict(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True)))
+                else:
+                    (container.extend if isinstance(container, list) else container.update)(old)
+
+
+def _members(container: dict[Any, Any] | list[Any] | set[Any]) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _configs(model: torch.nn.Module) -> list[Any]:

@@ -138,6 +138,17 @@ def test_buffer_updates_are_in_the_graph_and_the_model_is_unchanged():
     assert model.linear.weight is weight
 
 
+def test_a_frozen_config_is_left_alone():
+    class Frozen(dict):
+        def update(self, *args, **kwargs):
+            raise TypeError("frozen")
+
+    model = Stateful()
+    model.settings = Frozen(width=4)
+    capture(model, (X,))
+    assert model.settings == {"width": 4}
+
+
 class ComplexRotary(nn.Module):
     def __init__(self):
         super().__init__()
