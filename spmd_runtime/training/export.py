@@ -36,12 +36,12 @@ def describe(placed: Mapping[str, Placement], model: nn.Module | None) -> Descri
 
 
 def _config_text(model: Any) -> str | None:
-    """The config that a model was built from may name another dtype or head, and `from_pretrained` would obey it."""
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
+    """Only of a transformers model itself: `from_pretrained` would not find a wrapper's weights, and start afresh."""
+    if not hasattr(type(model), "base_model_prefix"):
         return None
     config = copy.deepcopy(model.config)
-    if hasattr(model, "save_pretrained"):
-        config.dtype, config.architectures = getattr(model, "dtype", None), [type(model).__name__]
+    # The config that a model was built from may name another dtype or head, and `from_pretrained` would obey it.
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
     return str(config.to_json_string())
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -42,12 +43,22 @@ class Converted(NamedTuple):
         return whole[slices(box or ())]
 
 
-def under_model_names(model: Any, stored: Mapping[str, Stored]) -> dict[str, Stored | Converted]:
+def under_model_names(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored | Converted]:
+    """The files may be those of the first transformers model inside `model`, before PEFT wrapped its layers."""
+    inner = next(((path, each) for path, each in model.named_modules() if isinstance(each, PreTrainedModel)), None)
+    if inner is None:
+        return dict(stored)
+    prefix, state = f"{inner[0]}.".lstrip("."), inner[1].state_dict()
+    names = {name.replace(".base_layer.", "."): name for name in state}
+    found = _converted(inner[1], {plain: state[name] for plain, name in names.items()}, stored)
+    return {prefix + names[name] if name in names else name: tensor for name, tensor in found.items()}
+
+
+def _converted(model: Any, state: dict[str, Tensor], stored: Mapping[str, Stored]) -> dict[str, Stored | Converted]:
     """Follows the table of conversions that `from_pretrained` uses."""
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    state = model.state_dict()
     found: dict[str, Stored | Converted] = {}
     parts: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=_naturally):

@@ -37,6 +37,11 @@ def initial_value(model: nn.Module, name: str, seed: int, init: Initialiser | No
             torch.default_generator.manual_seed(seed_from(seed, name))
             for depth in reversed(range(len(chain))):
                 _reset(chain[: depth + 1])
+            if not _reset_adapter(chain, name) and not init:
+                raise InvalidInputError(
+                    f"{name} belongs to a PEFT adapter on the meta device, and only plain LoRA is initialised there. "
+                    "Pass `init=` to parallelize, or create the model on the CPU."
+                )
             if init:
                 for module in reversed(chain):
                     init(module)
@@ -64,6 +69,19 @@ def _reset(chain: list[nn.Module]) -> None:
             elif module is chain[-1]:
                 hook()
             return
+
+
+def _reset_adapter(chain: list[Any], name: str) -> bool:
+    """PEFT starts an adapter as no change, unlike the linear layers inside it. False if that cannot be repeated."""
+    parts = name.split(".")
+    for layer, child, adapter in zip(chain, parts, parts[1:], strict=False):
+        if child in getattr(layer, "adapter_layer_names", ()):
+            config = next((each.peft_config[adapter] for each in chain if hasattr(each, "peft_config")), None)
+            kind = getattr(config, "init_lora_weights", None)
+            if kind not in (True, False, "gaussian") or getattr(config, "use_dora", False):
+                return False
+            layer.reset_lora_parameters(adapter, kind)
+    return True
 
 
 def _is_real(tensor: Tensor | None) -> bool:

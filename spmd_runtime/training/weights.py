@@ -176,7 +176,7 @@ def _stored_for(
     stored: dict[str, Readable] = dict(found := stored_tensors(path))
     saved = model.state_dict().keys()
     lacks_some = any(name in saved and found.keys().isdisjoint(each.names) for name, each in placed.items())
-    if lacks_some and "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    if lacks_some and "transformers" in sys.modules:
         from spmd_runtime.training.hugging_face import under_model_names
 
         stored = dict(under_model_names(model, found))

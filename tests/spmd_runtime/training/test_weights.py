@@ -136,3 +136,28 @@ def test_a_plan_from_a_config_trains_and_exports_in_another_dtype_than_the_confi
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(again.state_dict(), model.state_dict(), 0)
     assert (again.dtype, again.config.architectures) == (torch.float32, ["LlamaForCausalLM"])
+
+
+def test_a_peft_model_on_meta_starts_as_its_pretrained_base(one_rank, tmp_path):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, initializer_range=0.5, **sizes)
+    (real := transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path / "in")
+    batch = dict(zip(("input_ids", "labels"), batches(1)[0], strict=True))
+
+    def start(**options):
+        adapters = peft.LoraConfig(r=2, target_modules="all-linear", **options)
+        model = peft.get_peft_model(on_meta(transformers.LlamaForCausalLM, config), adapters)
+        plan = shardwright.plan(graph=shardwright.capture(model, kwargs=batch), cluster="cpu:1x1")
+        return shardwright.parallelize(model, plan, weights=tmp_path / "in", fresh=["*lora_*"])
+
+    trainer = start()
+    assert_close(trainer.step(batch), real(**batch).loss)
+    assert trainer.whole("base_model.model.model.layers.0.mlp.up_proj.lora_B.default.weight", gradient=True).any()
+    # With the base's config, `from_pretrained` would find none of the wrapper's names, and give random weights.
+    trainer.export(tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+    with pytest.raises(InvalidInputError, match="only plain LoRA"):
+        start(use_dora=True)
