@@ -68,7 +68,7 @@ def attention_s(
     if not fused:
         return _unfused_attention_s(device, dtype, batch_heads, queries, keys, head_dim, backward)
     flops_per_s = device.peak_flops(dtype) * device.attention_efficiency * device.sustained_share
-    rows = 1.0 * batch_heads * queries + device.attention_tail_tiles * np.minimum(queries, _QUERY_TILE_ROWS)
+    rows = 1.0 * batch_heads * queries + device.attention_tail_tiles * _QUERY_TILE_ROWS
     computed_keys = np.minimum(keys, keys * visible + device.attention_diagonal_keys) + device.attention_ramp_keys
     arithmetic_s = (4 / flops_per_s) * rows * head_dim * computed_keys
     bytes_moved = 2 * item_bytes(dtype) * batch_heads * head_dim * (1.0 * queries + keys)

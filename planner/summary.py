@@ -11,6 +11,7 @@ from planner.plan import Parallelism
 from planner.strategy import Role
 
 _ORDER = ("dp", "fsdp", "ep", "cp", "spatial", "tp", "repeat")
+_BLOCKS_SHARE = 0.2
 Key = TypeVar("Key")
 
 
@@ -37,10 +38,11 @@ def _heaviest(weights: Iterable[tuple[Key, float]], default: Key) -> Key:
     return max(totals, key=totals.__getitem__, default=default)
 
 
-def _usual_zero(analysis: Analysis, decisions: Decisions, mesh: Mesh) -> tuple[int, frozenset[int]]:
+def _usual_zero(analysis: Analysis, decisions: Decisions, weights: list[str], mesh: Mesh) -> tuple[int, frozenset[int]]:
     """The ZeRO level that holds the most bytes, and the axes over which it spreads them."""
     levels = []
-    for name, (stored, used, zero) in decisions.holdings.items():
+    for name in weights:
+        stored, used, zero = decisions.holdings[name]
         is_zero = stored.mesh == used.mesh == mesh and name not in decisions.pinned_tensors
         spread = frozenset(stored.cut_axes) - frozenset(used.cut_axes) if is_zero else frozenset()
         levels.append(((zero if spread else 0, spread), analysis.graph.types[name].bytes))
@@ -66,6 +68,13 @@ def _is_sequence_parallel(analysis: Analysis, decisions: Decisions, mesh: Mesh, 
     return 2 * sum(use in ("cp", "dp") for use in uses) > len(uses)
 
 
+def _has_tokens(analysis: Analysis) -> bool:
+    """Whether the sequence is one of ids or embeddings, and not a side of an image or the frames of a sound."""
+    graph, seq = analysis.graph, analysis.batching.dims.seq
+    first = next((source for name, source in graph.sources.items() if name in seq.of), None)
+    return bool(first and (not first.type.is_float or (first.type.rank <= 3 and seq.of[first.name] < 2)))
+
+
 def _degrees_text(mesh: Mesh, axes: list[str], pipeline_ranks: int) -> str:
     """Such as `FSDP 8 x TP 4 x PP 2`."""
     degrees = {use: mesh.count(axis for axis, each in enumerate(axes) if each == use) for use in _ORDER}
@@ -80,9 +89,15 @@ def describe(
     graph, dims, block = analysis.graph, analysis.batching.dims, analysis.folding.block
     heavy = [name for name in analysis.copies if graph.nodes[name].rule.products] or list(analysis.copies)
     seconds = {name: op_seconds.get(name, 0.0) * len(analysis.copies[name]) + 1e-12 for name in heavy}
+    # A large vocabulary is often split in its own way, but a plan is known by what its blocks do.
+    by_blocks = sum(seconds[name] for name in heavy if name in block) > _BLOCKS_SHARE * sum(seconds.values())
+    seconds = {name: time_s for name, time_s in seconds.items() if name in block or not by_blocks}
+    weights = [
+        name for name in decisions.holdings if not by_blocks or any(op in block for op, _ in graph.readers[name])
+    ]
     # Pins may put most of the work on another mesh than the search's.
-    mesh = _heaviest(((decisions.strategies[name].mesh, seconds[name]) for name in heavy), decisions.mesh)
-    zero, spread = _usual_zero(analysis, decisions, mesh)
+    mesh = _heaviest(((decisions.strategies[name].mesh, seconds[name]) for name in seconds), decisions.mesh)
+    zero, spread = _usual_zero(analysis, decisions, weights, mesh)
     uses = [_axis_use(analysis, decisions, seconds, mesh, axis) for axis in range(len(mesh.shape))]
     axes = ["fsdp" if use == "dp" and zero == 3 and axis in spread else use for axis, use in enumerate(uses)]
     sequence_parallel = _is_sequence_parallel(analysis, decisions, mesh, axes)
@@ -114,5 +129,5 @@ def describe(
         blocks=blocks,
         recomputed_blocks=recomputed_blocks,
         batch=dims.batch.size,
-        seq=dims.seq.size,
+        seq=dims.seq.size if _has_tokens(analysis) else None,
     )

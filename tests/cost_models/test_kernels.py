@@ -65,6 +65,15 @@ def test_unfused_attention_is_slower_with_a_misaligned_head():
     assert attention(H100, 64, 2048, 2048, 108, fused=False) > 1.5 * attention(H100, 64, 2048, 2048, 112, fused=False)
 
 
+def test_cutting_short_queries_is_no_cheaper_than_cutting_the_batch():
+    device = preset("h100-sxm")
+    by_batch, by_queries = (
+        attention_s(device, "float32", *sizes, 128, 64, 1.0, fused=True, backward=False)
+        for sizes in ((32, 128), (128, 32))
+    )
+    assert by_queries >= by_batch
+
+
 def test_only_fused_attention_skips_masked_pairs():
     long = partial(attention, H100, 64, 32768, 32768, 128)
     assert long() / long(visible=1) == pytest.approx(0.5, abs=0.02)

@@ -113,6 +113,13 @@ def test_a_recipe_whose_overlap_the_solver_misjudges_does_not_beat_the_search():
     assert shardwright.plan(request).estimate.step_time_s <= by_hand.estimate.step_time_s
 
 
+def test_a_plan_is_named_after_its_blocks_and_not_its_vocabulary():
+    config = {"model_type": "xlm-roberta", "vocab_size": 250_002, "dtype": "bfloat16"}
+    plan = shardwright.plan(graph=captured(config, 64, 256), cluster="l40s:2x4")
+    assert plan.ops["lm_head.decoder"].strategy[1] == (8, 1)
+    assert plan.parallelism.summary.startswith("DP 8")
+
+
 def test_the_simpler_recipe_wins_a_near_tie():
     plan = shardwright.plan(graph=mlp(1 << 20, 256, 256), cluster=cluster_of(4))
     assert [baseline.name for baseline in plan.baselines] == ["DDP", "ZeRO-1", "FSDP", "hybrid FSDP", "Megatron 3-D"]
