@@ -21,7 +21,8 @@ ELEMENTWISE = frozenset(
     fmod frac gcd hardshrink heaviside hypot i0 lcm lgamma log10 log2 logaddexp logaddexp2 logit nextafter polygamma
     round signbit sinc sinh softshrink special_entr special_erfcx special_log_ndtr special_ndtri special_xlog1py tan
     trunc xlogy binary_cross_entropy special_i0e special_i1 special_i1e
-    igamma igammac special_zeta angle ldexp frexp special_airy_ai special_spherical_bessel_j0""".split()  # noqa: SIM905
+    igamma igammac special_zeta angle ldexp frexp special_airy_ai special_spherical_bessel_j0
+    clamp clamp_min clamp_max""".split()  # noqa: SIM905
 ) | {
     *(f"special_bessel_{kind}{order}" for kind in "jy" for order in "01"),
     *(
@@ -51,7 +52,7 @@ OVER_LAST_DIMS = {
     "grid_sampler_3d": 4,
     **dict.fromkeys(("linalg_inv", "linalg_cholesky", "linalg_det", "linalg_slogdet", "linalg_matrix_exp"), 2),
     **dict.fromkeys(("linalg_solve_triangular", "linalg_eigh", "linalg_svd", "linalg_qr", "cdist"), 2),
-    **dict.fromkeys(("cholesky", "cholesky_inverse", "cholesky_solve", "linalg_cholesky_ex", "linalg_inv_ex"), 2),
+    **dict.fromkeys(("cholesky_inverse", "cholesky_solve", "linalg_cholesky_ex", "linalg_inv_ex"), 2),
     **dict.fromkeys(("linalg_eigvalsh", "linalg_svdvals", "linalg_lu", "triangular_solve"), 2),
 }
 """Ops that are independent along all but this many last dims."""

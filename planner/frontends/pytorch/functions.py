@@ -7,18 +7,20 @@ the forward's result.
 
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
-from torch.utils.checkpoint import CheckpointFunction
+from torch.autograd.function import Function, FunctionMeta
+from torch.utils import checkpoint
 
 from planner.errors import CaptureError
 from planner.frontends.builder import Value
 from planner.frontends.linear_maps import transposed
+from planner.frontends.pytorch.traced import Traced
 from planner.frontends.pytorch.tracer import Tracer
 
 
@@ -32,35 +34,79 @@ class _Context(torch.autograd.function.FunctionCtx):
         return tuple(self.to_save)
 
 
+class _Probe(Function):
+    @staticmethod
+    def forward(context: Any) -> bool:
+        return isinstance(context, _Context)
+
+
+_is_followed: Callable[[], bool] = _Probe.apply
+
+
 @contextmanager
 def following_custom_functions(tracer: Tracer) -> Iterator[None]:
-    """Checkpointed functions simply run, since the planner decides what to recompute."""
-    thread = threading.current_thread()
+    """Checkpointed functions simply run, since the planner decides what to recompute.
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.current_thread() is not thread:
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-        if function is CheckpointFunction:
-            return args[0](*args[2:])
-        if kwargs:
-            bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
-            args = bound.args[1:]
-        return _apply(tracer, function, [tracer.traced(item) for item in args])
+    An `apply` that was bound before capture began goes straight to C++. That asks the class for `_backward_cls`, turns
+    gradients off and asks for `forward`, so the call is caught there.
+    """
+    thread, grad_modes = threading.current_thread(), dict[type, bool]()
 
-    # Patching the base also catches `apply` methods that were bound before capture began.
+    def attribute(function: Any, name: str) -> Any:
+        if threading.current_thread() is thread:
+            if name == "apply" and next(each for each in function.__mro__ if name in vars(each)) is Function:
+                return partial(_apply, tracer, function)
+            if name == "_backward_cls":
+                grad_modes[function] = torch.is_grad_enabled()
+            if name == "forward" and function in grad_modes:
+                return partial(_in_place_of_forward, tracer, function, grad_modes.pop(function))
+        return type.__getattribute__(function, name)
+
+    def no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
+    generators: dict[str, Any] = {
+        name: no_checkpoint for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator")
+    }
     with (
-        patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
-        patch("torch.utils.checkpoint._checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])),
+        patch.object(FunctionMeta, "__getattribute__", attribute, create=True),
+        patch.multiple(checkpoint, **generators),
     ):
+        if not _is_followed():
+            raise CaptureError(
+                f"PyTorch {torch.__version__} would hide custom backward functions from capture. Use 2.11 to 2.14."
+            )
         yield
 
 
-def _apply(tracer: Tracer, function: Any, args: list[Any]) -> Any:
+def _takes_context(function: Any) -> bool:
+    return function.setup_context is Function.setup_context
+
+
+def _in_place_of_forward(tracer: Tracer, function: Any, grad_mode: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def apart(item: Any) -> Any:
+        """C++ would detach a result that is also an argument."""
+        return Traced(item.contents, item.stride(), item.device) if isinstance(item, Traced) else item
+
+    with torch.set_grad_enabled(grad_mode):
+        result = _apply(tracer, function, *args[_takes_context(function) :], **kwargs)
+    return tuple(map(apart, result)) if isinstance(result, tuple) else apart(result)
+
+
+def _apply(tracer: Tracer, function: Any, /, *given: Any, **kwargs: Any) -> Any:
+    if function is checkpoint.CheckpointFunction:
+        return given[0](*given[2:])
+    takes_context = _takes_context(function)
+    if kwargs or not takes_context:
+        bound = inspect.signature(function.forward).bind(*[None] * takes_context, *given, **kwargs)
+        bound.apply_defaults()
+        given = bound.args[takes_context:]
+    args = [tracer.traced(item) for item in given]
     needs = tuple(torch.is_grad_enabled() and isinstance(item, torch.Tensor) and item.requires_grad for item in args)
     inputs = {position: tracer.value_of(args[position]) for position, needed in enumerate(needs) if needed}
     context = _Context(needs)
     with torch.no_grad():
-        if function.setup_context is _SingleLevelFunction.setup_context:
+        if takes_context:
             result = function.forward(context, *args)
         else:
             result = function.forward(*args)

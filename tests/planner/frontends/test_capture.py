@@ -251,6 +251,28 @@ def test_a_custom_backward_is_kept():
     check(FeedbackAlignment.apply, *floats((3, 4), (5, 4), (5,)))
 
 
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(context, upstream):
+        return 3 * upstream
+
+
+def test_an_apply_that_was_bound_before_capture_keeps_its_backward_and_the_grad_mode():
+    reverse, binarise, double = Reverse.apply, Binarise.apply, DoubleInPlace.apply
+
+    def function(x):
+        with torch.no_grad():
+            unseen = reverse(x, 2.0)
+        return binarise(x) * unseen, double(x.sin()).exp(), DoubleInPlace.apply(x.cos())
+
+    check(function, *floats((3, 4)))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_is_left_to_the_planner(reentrant):
     graph = capture(Function(lambda x: checkpoint(torch.tanh, x, use_reentrant=reentrant)), floats((3, 4)))

@@ -83,21 +83,18 @@ def masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
 
 
 @translates("clamp clip clamp_min")
-def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value | None:
     if not isinstance(min, Value) and not isinstance(max, Value):
         return call.op("clamp", x, **{key: bound for key, bound in (("min", min), ("max", max)) if bound is not None})
-    builder, bounded = call.builder, x
-    if min is not None:
-        low = call.tensor(min)
-        if low.varying and max is not None:
-            # Between equal bounds PyTorch gives neither a gradient from below.
-            low = call.op("where", builder.binary("lt", low, max), low, builder.detach(low))
-        bounded = call.op("where", builder.binary("lt", x, min), low, x)
-    return bounded if max is None else call.op("where", builder.binary("gt", bounded, max), call.tensor(max), bounded)
+    if any(isinstance(operand, Value) and operand.varying for operand in (x, min, max)):
+        # Who gets the gradient of a tie differs between releases of PyTorch, so it is left to decide.
+        return None
+    x = x if min is None else call.op("where", call.builder.binary("lt", x, min), call.tensor(min), x)
+    return x if max is None else call.op("where", call.builder.binary("gt", x, max), call.tensor(max), x)
 
 
 @translates("clamp_max")
-def clamp_max(call: Call, x: Value, bound: Operand) -> Value:
+def clamp_max(call: Call, x: Value, bound: Operand) -> Value | None:
     return clamp(call, x, None, bound)
 
 
