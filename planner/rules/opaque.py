@@ -62,7 +62,7 @@ FOURIER = frozenset(
 _OTHERS = frozenset(
     """index_add index_copy index_fill index_put index_reduce masked_scatter histc searchsorted bucketize isin diagonal
     diag_embed take trace renorm linalg_cross linalg_solve linalg_pinv nansum quantile ctc_loss embedding_bag
-    multi_margin_loss multilabel_margin_loss pdist put linalg_solve_ex linalg_matrix_rank
+    nanquantile multi_margin_loss multilabel_margin_loss pdist put linalg_solve_ex linalg_matrix_rank
     linalg_householder_product""".split()  # noqa: SIM905
 )
 PURE_ATEN_OPS = ELEMENTWISE | ALONG_DIM | OVER_LAST_DIMS.keys() | FOURIER | _OTHERS

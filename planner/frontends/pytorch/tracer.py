@@ -4,6 +4,7 @@
 Here PyTorch's meta kernels give each distinct call's result type once, so a repeated layer costs only its Python.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -33,7 +34,13 @@ _ALONG_DIM = (
     *("argmax", "argmin", "cumsum", "gather", "index_select", "topk", "unfold"),
     *("softmax", "log_softmax", "_softmax", "_log_softmax"),
 )
-_decompositions = cache(core_aten_decompositions)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """That of the CPU's fused attention gives the probabilities in place of their log-sum-exp."""
+    found = core_aten_decompositions().items()
+    return {func: formula for func, formula in found if "flash_attention" not in func.name()}
 
 
 def _selects_by_mask(name: str, args: Any) -> bool:

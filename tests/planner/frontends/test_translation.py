@@ -259,6 +259,11 @@ def test_gradients_at_zeros_and_ties_are_pytorchs(function):
     check(function, KINKS.clone().requires_grad_())
 
 
+def test_a_fused_kernels_statistics_are_not_replaced_by_something_else():
+    with pytest.raises(CaptureError, match="flash_attention"):
+        check(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, *floats(*[(1, 2, 4, 4)] * 3))
+
+
 def test_an_offset_into_the_storage_of_a_slice_is_refused():
     with pytest.raises(CaptureError, match="as_strided"):
         check(lambda x: x[1:].as_strided((2,), (1,), 1), *floats(X))
