@@ -21,6 +21,7 @@ _SURCHARGES = {
     "cross_entropy": _Surcharge((36, 15), (1.8, 1.5)),
     "embedding": _Surcharge((8, 10)),
     "gelu": _Surcharge(slowdown=(3.0, 2.5)),
+    "gelu_tanh": _Surcharge(slowdown=(6.0, 4.0)),
     "matmul": _Surcharge((3, 4)),
     "rms_norm": _Surcharge((5, 8), (3.0, 4.0)),
     "rope": _Surcharge((4, 5)),
@@ -30,7 +31,7 @@ _SURCHARGES = {
 
 def on_host(rule: Rule, seconds: tuple[Any, Any], device: Device) -> tuple[Any, Any]:
     """The forward's and the backward's times, from those of the device model."""
-    surcharge = _SURCHARGES.get(rule.op, _Surcharge())
+    surcharge = _SURCHARGES.get("gelu_tanh" if rule.attrs.get("approximate") == "tanh" else rule.op, _Surcharge())
     forward, backward = (
         kernel_s * slowdown + launches * device.launch_us * 1e-6
         for kernel_s, launches, slowdown in zip(seconds, *surcharge, strict=True)

@@ -25,7 +25,7 @@ GAP = 0.008
 MAX_WORK = 200_000
 WORK_PER_OP = 45
 SECOND_LOOK = 0.06
-"""The share of the work that runners-up get."""
+"""The share of the work that runners-up get, if that is enough to lower two of them."""
 MAX_CHECKS = 8
 TRUSTED_MISS = 0.03
 TRUSTED_WAITING = 0.15
@@ -77,6 +77,7 @@ class Driver:
         self.limit = float(context.links.cluster.usable_bytes)
         self.max_work = effort.work + int(share * (MAX_WORK + WORK_PER_OP * len(context.analysis.copies)))
         self.start, self.doubt = effort.work, 0.0
+        self._second_work = int(SECOND_LOOK * (self.max_work - self.start))
         self.best: Outcome | None = None
         self._estimates: dict[float, float] = {}
         """The objective and the step time of each checked plan that fits."""
@@ -104,10 +105,10 @@ class Driver:
         if not self._explore():
             self.effort.interrupted |= self.effort.is_late
             self._settle()
-        elif doubt := self._roughness():
+        elif (doubt := self._roughness()) and self._second_work >= 2 * len(self.context.analysis.graph.nodes):
             # The runners-up may turn out faster once they are lowered.
             self.doubt = min(doubt, MAX_DOUBT)
-            self.max_work = min(self.max_work, self.effort.work + int(SECOND_LOOK * (self.max_work - self.start)))
+            self.max_work = min(self.max_work, self.effort.work + self._second_work)
             self.effort.interrupted |= not self._explore() and self.effort.is_late
         bound = min([*self.checked, *(entry.bound for entry in self.queue)], default=math.inf)
         return Result(self.best, min(self._estimates, default=math.inf), bound)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import TypeVar
 
 import torch
@@ -19,6 +20,8 @@ _CHAIN_LINKS = 4
 # One link of the chain: add, GELU and multiply forward, and the gradients of the last two.
 _KERNELS_PER_LINK = 5
 _TENSORS_MOVED_PER_LINK = 3 + 2 + 3 + 3 + 3
+_COLD_TENSORS = 4
+_MAX_COPIES = 256
 # Long enough for a GPU's power controller to restore the clock.
 _REST_S = 0.05
 
@@ -93,11 +96,16 @@ class KernelProbes:
         return self._climb(ladder, lambda shape: [self._matmul(dtype, *shape)], self.longest_s / 4)
 
     def _matmul(self, dtype: str, m: int, n: int, k: int) -> MatmulTiming:
-        left, right = self._random(dtype, m, k), self._random(dtype, k, n)
-        left_transposed, right_transposed = self._random(dtype, k, m).T, self._random(dtype, n, k).T
+        left = self._random(dtype, m, k)
+        # A step finds its weights and saved activations in memory, not in a cache, so they come from a ring of copies.
+        shapes = ((n, k), (k, n), (k, m))
+        copies = _COLD_TENSORS * self.largest_tensor_bytes // (left.itemsize * k * (2 * n + m))
+        stacks = [self._random(dtype, *shape).repeat(min(max(copies, 1), _MAX_COPIES), 1, 1) for shape in shapes]
+        ring = cycle([(weight.T, plain, saved.T) for weight, plain, saved in zip(*stacks, strict=True)])
 
         def three_layouts() -> None:
             # A linear layer's forward and its two gradients each read their operands in another order.
+            right_transposed, right, left_transposed = next(ring)
             product(left, right_transposed)
             product(left, right)
             product(left_transposed, right)

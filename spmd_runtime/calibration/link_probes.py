@@ -1,6 +1,7 @@
 """Times collectives inside and between nodes, and what overlapping one with compute costs."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,7 @@ from spmd_runtime.messages import AllGather, AllReduce, AllToAll, Message, Reduc
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 
 _OVERLAP_TRIALS = 9
+_TRIALS_AFTER_COMPUTE = 12
 
 
 def groups_to_time(nodes: int, devices_per_node: int) -> list[Group]:
@@ -55,11 +57,24 @@ class LinkProbes:
             while buffer_bytes <= self.largest_buffer_bytes:
                 shard = max(1, buffer_bytes // 4 // group.size)
                 buffer = torch.zeros(shard * group.size, device=self.stopwatch.device)
-                measured_s = self.stopwatch.time_s(self._work(kind, buffer, siblings))
+                measured_s = self._time_s(self._work(kind, buffer, siblings))
                 yield CollectiveTiming(kind, group, recv_bytes_of(kind, group.size, buffer.nbytes), measured_s)
                 if measured_s > self.longest_s:
                     break
                 buffer_bytes *= 4
+
+    def _time_s(self, work: Callable[[], object]) -> float:
+        """On a CPU, a collective that follows computation finds cold caches, a sleeping thread and a late peer."""
+        alone_s = self.stopwatch.time_s(work)
+        if self.stopwatch.device.type != "cpu":
+            return alone_s
+        swept, times_s = torch.zeros(self.largest_buffer_bytes // 8), []
+        for _ in range(_TRIALS_AFTER_COMPUTE):
+            swept.add_(1).add_(1)
+            start = time.perf_counter()
+            work()
+            times_s.append(time.perf_counter() - start)
+        return max(alone_s, self.stopwatch.slowest(statistics.mean(sorted(times_s)[:-1])))
 
     def overlap_cost(self, dtype: str, matmul_side: int) -> float:
         """How much longer matmuls take with an all-reduce beside them, as a share of that all-reduce's own time."""
