@@ -59,13 +59,13 @@ CASES = {
     "ViT": Case("ImageClassification", {"model_type": "vit", "num_labels": 1000} | _NO_DROPOUT, 128, 224),
     "ResNet-50": Case("ImageClassification", {"model_type": "resnet", "num_labels": 1000}, 128, 224),
 }
-_TINY = {"num_hidden_layers": 2, "hidden_size": 192, "intermediate_size": 64, "vocab_size": 512, "image_size": 32}
+_TINY = {"num_hidden_layers": 2, "hidden_size": 192, "intermediate_size": 64, "vocab_size": 512, "image_size": 96}
 
 
 def _model_and_batch(case: Case, device: torch.device, is_tiny: bool) -> tuple[nn.Module, Batch]:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**case.config | (_TINY if is_tiny else {}))
-    samples, size = (2, 32) if is_tiny else (case.batch, case.size)
+    samples, size = (8, 96) if is_tiny else (case.batch, case.size)
     with device:
         model: nn.Module = getattr(transformers, f"AutoModelFor{case.kind}").from_config(config).train()
         if case.kind == "ImageClassification":
