@@ -52,10 +52,15 @@ def following_custom_functions(tracer: Tracer) -> Iterator[None]:
     """
     thread, grad_modes = threading.current_thread(), dict[type, bool]()
 
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A module that is imported during capture may keep this, and call it afterwards."""
+        is_capturing = vars(FunctionMeta).get("__getattribute__") is attribute and threading.current_thread() is thread
+        return _apply(tracer, function, *args, **kwargs) if is_capturing else function.apply(*args, **kwargs)
+
     def attribute(function: Any, name: str) -> Any:
         if threading.current_thread() is thread:
             if name == "apply" and next(each for each in function.__mro__ if name in vars(each)) is Function:
-                return partial(_apply, tracer, function)
+                return partial(apply, function)
             if name == "_backward_cls":
                 grad_modes[function] = torch.is_grad_enabled()
             if name == "forward" and function in grad_modes:

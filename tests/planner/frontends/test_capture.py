@@ -273,6 +273,11 @@ def test_an_apply_that_was_bound_before_capture_keeps_its_backward_and_the_grad_
     check(function, *floats((3, 4)))
 
 
+def test_an_apply_that_was_bound_during_capture_works_afterwards():
+    kept = {}
+    check(lambda x: kept.setdefault("apply", Reverse.apply)(x, 0.5), *floats((3, 4)))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_is_left_to_the_planner(reentrant):
     graph = capture(Function(lambda x: checkpoint(torch.tanh, x, use_reentrant=reentrant)), floats((3, 4)))
