@@ -217,7 +217,7 @@ class Tracer(TorchDispatchMode):
             with torch.overrides.enable_reentrant_dispatch():
                 if torch.is_autocast_enabled("cpu"):
                     return self._decomposed(func, args, kwargs)
-        if name in _ALONG_DIM and args[0].ndim == 0:
+        if translator and name in _ALONG_DIM and args[0].ndim == 0:
             return self._on_scalar(func, args, kwargs)
         if not translator and not opaque.can_run(func):
             return self._decomposed(func, args, kwargs)
