@@ -44,7 +44,7 @@ def _of_stage(stage: Stage, kept: set[int], shared: set[int]) -> Lifetimes:
         if step.step == "accumulate":
             lasting.add(step.total)
     # What only leads from one `first` step to another, such as a weight's cast before its gather, need not last.
-    lasting = (lasting - made_once) | (made_once & read_again) | (made_once & kept)
+    lasting = (lasting - made_once) | (made_once & (read_again | kept))
     freed: list[tuple[int, ...]] = [()] * len(steps)
     for value, position in last_use.items():
         if value not in kept:

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -67,3 +68,12 @@ def wrapped(builder: Builder, index: Value, size: int) -> Value:
     ):
         return index
     return builder.op("where", builder.binary("lt", index, 0), builder.binary("add", index, size), index)
+
+
+def scattered(builder: Builder, name: str, args: list[Any], x: Value, *others: Value) -> Value:
+    """An ATen op that changes some of the elements of `x`, and that no device cuts."""
+    terms = [" ".join("_" * each.rank) for each in (x, *others, x)]
+    notation = f"{', '.join(terms[:-1])} -> {terms[-1]}"
+    return builder.op(
+        "aten", x, *others, name=f"aten::{name}", args=args, notation=notation, sizes=x.shape, dtype=x.dtype
+    )

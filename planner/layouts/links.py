@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from cost_models import Cluster, Group, collective_terms
+from cost_models.kernels import Sizes
 from planner.layouts.mesh import Mesh
 
 
@@ -30,6 +31,11 @@ class Links:
         """The terms of a message to the same device of the next pipeline rank."""
         in_node = 2 if devices < self.cluster.devices_per_node and self.cluster.nodes == 1 else 1
         return collective_terms(self.cluster, "send_recv", Group(2, in_node))
+
+    def tie_seconds(self, devices: int, recv_bytes: Sizes) -> Sizes:
+        """An all-reduce among the pipeline ranks that share a weight."""
+        latency_s, per_byte_s = self.between_stages(devices)
+        return 2 * latency_s + recv_bytes * per_byte_s
 
 
 @lru_cache(maxsize=64)

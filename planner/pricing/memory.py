@@ -18,7 +18,6 @@ from planner.stack import Stack
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, TRANSIENT = range(5)
 Usage = tuple[int, ...]
 """Bytes by kind, in the order of `MemoryBreakdown`."""
-_OUR_STACK = Stack()
 
 
 class Profile(NamedTuple):
@@ -173,7 +172,7 @@ def usage_before(prices: StepPrices, profiles: Sequence[Profile], rank: int) -> 
     changes = (profiles[kind].change for kind in prices.schedule.kind_of[rank, :-1].tolist())
     usage = np.array([_resident(prices, prices.held[rank], totals), *changes], object).cumsum(0)
     # Our runtime posts a GPU's receives early. Other stacks have their own ways, and gloo holds a message back.
-    if prices.program.pipeline_ranks > 1 and not prices.device.is_host and prices.training.stack == _OUR_STACK:
+    if prices.program.pipeline_ranks > 1 and not prices.device.is_host and prices.training.stack == Stack():
         usage[:, TRANSIENT] += prices.schedule.waiting(rank, [profile.received_bytes for profile in profiles])
     return usage
 

@@ -107,9 +107,8 @@ def tie_transfer(port: Port, prices: StepPrices) -> Transfer | None:
     size = len({stage % program.pipeline_ranks for stage in port.stages})
     if size < 2 or port.gradient is None:
         return None
-    latency_s, per_byte_s = prices.links.between_stages(program.devices)
     received = 2 * (size - 1) * prices.value_bytes[port.gradient] / size
-    return Transfer("all_reduce", size, received, 2 * latency_s + received * per_byte_s)
+    return Transfer("all_reduce", size, received, prices.links.tie_seconds(program.devices, received))
 
 
 def timeline(prices: StepPrices) -> Timeline:

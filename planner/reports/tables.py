@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,11 +35,11 @@ Block = Table | Sequence[str]
 """A table, or the lines of a paragraph."""
 
 
-class Printable:
+class Printable(ABC):
     """A report whose `str` is what the terminal shows."""
 
-    def blocks(self) -> Sequence[Block]:
-        raise NotImplementedError
+    @abstractmethod
+    def blocks(self) -> Sequence[Block]: ...
 
     def to_dict(self) -> dict[str, Any]:
         return dict(pydantic_core.to_jsonable_python(self))

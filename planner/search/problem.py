@@ -226,10 +226,8 @@ class Formulation:
         seconds = holdings.seconds * (len(flow.tensors) / self.configuration.pipeline_ranks)
         holders = len(set(self.moments.rank_of[positions].tolist())) if len(flow.tensors) == 1 else 1
         if holders > 1 and use.is_trained:
-            latency_s, per_byte_s = context.links.between_stages(self.mesh.size)
-            seconds = (
-                seconds + 2 * latency_s + received_share("all_reduce", holders) * holdings.stored_bytes * per_byte_s
-            )
+            received = received_share("all_reduce", holders) * holdings.stored_bytes
+            seconds = seconds + context.links.tie_seconds(self.mesh.size, received)
         node = self.node(seconds)
         path.holdings = (node, holdings)
         if len(readers) == 1 and not (readers[0].layouts.is_pinned and readers[0].layouts.has_partial().any()):

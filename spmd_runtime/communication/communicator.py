@@ -43,9 +43,9 @@ class Communicator(ABC):
     def send(self, channel: Channel, tensor: Tensor) -> None:
         """Does not wait for the receiver."""
 
+    @abstractmethod
     def expect(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         """Starts to receive the channel's next message, which a later `receive` gives."""
-        raise NotImplementedError
 
     @abstractmethod
     def receive(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor: ...

@@ -35,6 +35,9 @@ class InProcess(Communicator):
     def send(self, channel: Channel, tensor: Tensor) -> None:
         self._queues[channel].append(tensor)
 
+    def expect(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        """A message is here as soon as it is sent."""
+
     def receive(self, channel: Channel, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._queues[channel].popleft()
 

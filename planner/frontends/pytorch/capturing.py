@@ -99,17 +99,14 @@ def _restoring(model: torch.nn.Module) -> Iterator[None]:
         *tables,
         *(item for table in tables for item in table.values() if isinstance(item, dict | list | set)),
     ]
-    saved = [(container, _members(container)) for container in containers]
+    saved = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
     try:
         yield
     finally:
-        for container, old in saved:
-            if len(new := _members(container)) != len(old) or any(map(operator.is_not, new, old)):
-                container.clear()
-                if isinstance(container, dict):
-                    container.update(dict(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True)))
-                else:
-                    (container.extend if isinstance(container, list) else container.update)(old)
+        for current, old in saved:
+            if len(current) != len(old) or any(map(operator.is_not, _members(current), _members(old))):
+                current.clear()
+                (current.extend if isinstance(current, list) else current.update)(old)
 
 
 def _members(container: dict[Any, Any] | list[Any] | set[Any]) -> list[Any]:

@@ -47,15 +47,17 @@ def _linear_cross_entropy(x: Tensor, matrix: Tensor, labels: Tensor, bias: Any, 
     return functional.cross_entropy(logits, labels, weight, ignore_index=ignored, reduction=reduction), None, None, None
 
 
+def _unreduced_linear_cross_entropy(*args: Any) -> Any:
+    return _linear_cross_entropy(*args[:5], "none", args[5])[0]
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{f"{name}_copy": _copying(name) for name in _COPIED_VIEWS},
     "diagonal_scatter": _diagonal_scatter,
     "_safe_softmax": _safe_softmax,
     "native_layer_norm": _layer_norm,
     "_linear_cross_entropy_batch_chunked": _linear_cross_entropy,
-    "_linear_cross_entropy_batch_chunked_no_reduction": lambda *args: _linear_cross_entropy(*args[:5], "none", args[5])[
-        0
-    ],
+    "_linear_cross_entropy_batch_chunked_no_reduction": _unreduced_linear_cross_entropy,
     "rrelu": _rrelu,
     "addbmm": lambda x, a, b, **scales: torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales),
     "dist": lambda a, b, p=2: torch.linalg.vector_norm(a - b, p),

@@ -12,6 +12,7 @@ import torch
 from planner.errors import CaptureError
 from planner.frontends.builder import Builder, Value, ancestry
 from planner.frontends.constants import array_of
+from planner.frontends.picking import scattered
 from planner.frontends.rewrites.views import inverse
 from planner.tensors import DType, TensorType
 
@@ -78,15 +79,8 @@ def _written_back(builder: Builder, view: Value, new: Value) -> Value:
     # The same view of the elements' numbers tells where each new element belongs.
     numbers = builder.reshape(builder.arange(old.size), old.shape)
     places = builder.like(view, numbers, *view.inputs[1:], **({"dtype": "int64"} if view.op == "aten" else {}))
-    written = builder.op(
-        "aten",
-        *(builder.reshape(x, (x.size,)) for x in (old, places, new)),
-        name="aten::scatter.src",
-        args=[{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}],
-        notation="_, _, _ -> _",
-        sizes=[old.size],
-        dtype=old.dtype,
-    )
+    flat = (builder.reshape(x, (x.size,)) for x in (old, places, new))
+    written = scattered(builder, "scatter.src", [{"tensor": 0}, 0, {"tensor": 1}, {"tensor": 2}], *flat)
     return builder.reshape(written, old.shape)
 
 

@@ -1,14 +1,12 @@
 """Ops that pick elements by index. In ONNX, a negative index counts from the end."""
 
-from typing import Any
-
 import numpy as np
 
 from planner.frontends.builder import Value
 from planner.frontends.onnx.operators.registry import Node, Static, supported, translates
 from planner.frontends.onnx.operators.views import squeeze
 from planner.frontends.onnx.stored import MAX_LISTED_ELEMENTS
-from planner.frontends.picking import pick
+from planner.frontends.picking import pick, scattered
 
 
 def _from_start(node: Node, indices: Value, size: int) -> Value:
@@ -52,19 +50,12 @@ def gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     return builder.expand(picked, (*shape, *x.shape[len(by_dim) :]))
 
 
-def _whole(node: Node, name: str, args: list[Any], x: Value, *others: Value) -> Value:
-    """An ATen op that changes some of the elements of `x`, and that no device cuts."""
-    terms = [" ".join("_" * each.rank) for each in (x, *others, x)]
-    notation = f"{', '.join(terms[:-1])} -> {terms[-1]}"
-    return node.op("aten", x, *others, name=f"aten::{name}", args=args, notation=notation, sizes=x.shape, dtype=x.dtype)
-
-
 @translates("ScatterND")
 def scatter_nd(node: Node, x: Value, indices: Value, new: Value, *, reduction: str = "none") -> Value:
     supported(reduction in ("none", "add"), f"the reduction {reduction}")
     by_dim = [squeeze(node, node.builder.slice(indices, -1, dim, dim + 1), [-1]) for dim in range(indices.shape[-1])]
     args = [{"tensor": 0}, [{"tensor": 2 + dim} for dim in range(len(by_dim))], {"tensor": 1}, reduction == "add"]
-    return _whole(node, "index_put.default", args, x, new, *by_dim)
+    return scattered(node.builder, "index_put.default", args, x, new, *by_dim)
 
 
 @translates("ScatterElements")
@@ -72,10 +63,10 @@ def scatter_elements(node: Node, x: Value, indices: Value, new: Value, *, axis: 
     operands = (x, node.builder.cast(_from_start(node, indices, x.shape[axis]), "int64"), new)
     args = [{"tensor": 0}, axis, {"tensor": 1}, {"tensor": 2}]
     if reduction == "none":
-        return _whole(node, "scatter.src", args, *operands)
+        return scattered(node.builder, "scatter.src", args, *operands)
     kind = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(reduction)
     supported(kind, f"the reduction {reduction}")
-    return _whole(node, "scatter_reduce.two", [*args, kind], *operands)
+    return scattered(node.builder, "scatter_reduce.two", [*args, kind], *operands)
 
 
 @translates("TopK")
